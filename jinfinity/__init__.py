@@ -1,0 +1,7 @@
+"""ZeRO-Infinity for JAX: train a Flax model whose state fits neither the device nor host RAM."""
+
+from jinfinity.config import Config
+from jinfinity.errors import BudgetError, Error
+from jinfinity.losses import cross_entropy
+
+__all__ = ["BudgetError", "Config", "Error", "cross_entropy"]

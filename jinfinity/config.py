@@ -1,0 +1,63 @@
+"""The engine's settings."""
+
+import os
+from dataclasses import dataclass
+from typing import Literal, get_args
+
+from jinfinity.errors import Error
+from jinfinity.sizes import parse_size
+
+Tier = Literal["device", "host", "nvme"]
+TIERS: tuple[Tier, ...] = get_args(Tier)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Config:
+    """Budgets and placement. Sizes are bytes or strings such as "1.5GiB" and "40 GB".
+
+    Attributes:
+        device_memory: Budget for the device: weights, activations and XLA temporaries together.
+            Detected if None.
+        host_memory: Budget for this process's host buffers. Detected if None, container limits
+            included.
+        nvme_dir: Directory for the disk tier, created if its parent exists. Without it there is
+            no disk tier.
+        param_tier: Where the weights live. "auto" fills the fastest tier first and splits across
+            tiers.
+        optimizer_tier: Where optimizer state and stored gradients live.
+        activation_tier: Where activations wait for the backward pass.
+        micro_batches: Gradient accumulation inside one step.
+        nvme_io: "direct" (O_DIRECT) or "tensorstore"; "auto" is direct where the file system
+            allows it.
+    """
+
+    device_memory: int | str | None = None
+    host_memory: int | str | None = None
+    nvme_dir: str | os.PathLike[str] | None = None
+    param_tier: Tier | Literal["auto"] = "auto"
+    optimizer_tier: Tier | Literal["auto"] = "auto"
+    activation_tier: Tier | Literal["auto"] = "auto"
+    micro_batches: int = 1
+    nvme_io: Literal["auto", "direct", "tensorstore"] = "auto"
+
+    def __post_init__(self) -> None:
+        for name in ("device_memory", "host_memory"):
+            if (size := getattr(self, name)) is not None:
+                parse_size(size, name)
+        if not isinstance(self.nvme_dir, str | os.PathLike | None) or self.nvme_dir == "":
+            raise Error(f"nvme_dir={self.nvme_dir!r} is not a path. Give one directory, or None.")
+        if "://" in str(self.nvme_dir):
+            raise Error(f"nvme_dir={self.nvme_dir!r} is a URL. Give a directory on a local disk.")
+        for name in ("param_tier", "optimizer_tier", "activation_tier"):
+            self._check_choice(name, ("auto", *TIERS))
+            if getattr(self, name) == "nvme" and self.nvme_dir is None:
+                raise Error(f"{name}='nvme' needs a disk. Set nvme_dir, or choose another tier.")
+        self._check_choice("nvme_io", ("auto", "direct", "tensorstore"))
+        if type(self.micro_batches) is not int or self.micro_batches < 1:
+            raise Error(
+                f"micro_batches={self.micro_batches!r} is not a count. Give an integer from 1 up."
+            )
+
+    def _check_choice(self, name: str, choices: tuple[str, ...]) -> None:
+        if (value := getattr(self, name)) not in choices:
+            raise Error(f"{name}={value!r} is unknown. Choose one of {', '.join(choices)}.")

@@ -1,0 +1,180 @@
+"""Boxes, grids of boxes, and the lazy-array protocol."""
+
+import abc
+import bisect
+import itertools
+import math
+import operator
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+Shape = tuple[int, ...]
+Box = tuple[tuple[int, int], ...]
+"""A start and a stop for each axis. Unlike slices before Python 3.12, it can be hashed."""
+
+
+class LazyArray(Protocol):
+    """Anything with a shape, a dtype and slicing."""
+
+    @property
+    def shape(self) -> Shape: ...
+    @property
+    def dtype(self) -> Any: ...
+    def __getitem__(self, index: Any, /) -> Any: ...
+
+
+class Window(NamedTuple):
+    """A box of one stored leaf: the unit that tiers move and stages consume."""
+
+    leaf: int
+    box: Box
+
+
+def whole(shape: Shape) -> Box:
+    return tuple((0, size) for size in shape)
+
+
+def extents(box: Box) -> Shape:
+    return tuple(stop - start for start, stop in box)
+
+
+def volume(box: Box) -> int:
+    return math.prod(extents(box))
+
+
+def along(box: Box, axis: int, start: int, stop: int) -> Box:
+    """`box` with another span on one axis."""
+    return (*box[:axis], (start, stop), *box[axis + 1 :])
+
+
+def intersect(a: Box, b: Box) -> Box | None:
+    box = tuple((max(p, r), min(q, s)) for (p, q), (r, s) in zip(a, b, strict=True))
+    return box if all(start < stop for start, stop in box) else None
+
+
+def within(box: Box, outer: Box) -> Box:
+    """`box` counted from the corner of `outer`."""
+    return tuple((p - r, q - r) for (p, q), (r, _) in zip(box, outer, strict=True))
+
+
+def slices(box: Box) -> tuple[slice, ...]:
+    return tuple(slice(start, stop) for start, stop in box)
+
+
+def blocks(box: Box, elements: int) -> Iterator[Box]:
+    """Covers `box` in row-major order with contiguous blocks of at most `elements`."""
+    if volume(box) <= max(elements, 1):
+        yield box
+        return
+    (start, stop), row = box[0], volume(box[1:])
+    rows = max(elements // row, 1)
+    for first in range(start, stop, rows):
+        for rest in blocks(box[1:], elements):
+            yield ((first, min(first + rows, stop)), *rest)
+
+
+@dataclass(frozen=True)
+class Grid:
+    """A partition of one leaf into cells, by the edges on each axis (0 and the size included)."""
+
+    edges: tuple[tuple[int, ...], ...]
+
+    @classmethod
+    def uncut(cls, shape: Shape) -> "Grid":
+        return cls(tuple(tuple(sorted({0, size})) for size in shape))
+
+    def cut(self, boxes: list[Box]) -> "Grid":
+        """The coarsest finer grid on which every one of `boxes` is made of whole cells."""
+        return Grid(
+            tuple(
+                tuple(sorted({*edges, *(edge for box in boxes for edge in box[axis])}))
+                for axis, edges in enumerate(self.edges)
+            )
+        )
+
+    def around(self, box: Box) -> "Grid":
+        """The cells that `box` touches."""
+        return Grid(
+            tuple(
+                edges[bisect.bisect_right(edges, start) - 1 : bisect.bisect_left(edges, stop) + 1]
+                for edges, (start, stop) in zip(self.edges, box, strict=True)
+            )
+        )
+
+    @property
+    def box(self) -> Box:
+        return tuple((edges[0], edges[-1]) for edges in self.edges)
+
+    def cells(self) -> Iterator[Box]:
+        return itertools.product(*(itertools.pairwise(edges) for edges in self.edges))
+
+
+class BoxedArray(abc.ABC):
+    """A lazy array that can read a box. NumPy's indexing and `np.asarray` follow from that."""
+
+    def __init__(self, shape: Shape, dtype: Any) -> None:
+        self.shape = tuple(shape)
+        self.dtype = np.dtype(dtype)
+
+    @abc.abstractmethod
+    def read(self, box: Box) -> np.ndarray:
+        """A new array with the contents of `box`, which is never empty."""
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __getitem__(self, index: Any) -> np.ndarray:
+        box, rest = _bound(index if isinstance(index, tuple) else (index,), self.shape)
+        block = self.read(box) if volume(box) else np.empty(extents(box), self.dtype)
+        return np.asarray(block[rest])
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return np.asarray(self[...], dtype)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}(shape={self.shape}, dtype={self.dtype})"
+
+
+def _bound(index: tuple[Any, ...], shape: Shape) -> tuple[Box, tuple[Any, ...]]:
+    """The box that `index` touches, and the same index counted from that box's corner."""
+    if any(np.asarray(item).dtype == bool for item in index):
+        return whole(shape), index
+    named = sum(item is not None and item is not Ellipsis for item in index)
+    if named > len(shape):
+        raise IndexError(f"too many indices for an array of shape {shape}")
+    box, rest, axis = whole(shape), [], 0
+    for item in index:
+        if item is None or item is Ellipsis:
+            axis += 0 if item is None else len(shape) - named
+            rest.append(item)
+            continue
+        if isinstance(item, slice):
+            picked = range(*item.indices(shape[axis]))
+            ends = (picked[0], picked[-1]) if picked else (0, -1)
+            start, stop = (min(ends), max(ends) + 1) if picked else (0, 0)
+            rest.append(slice(None, None, picked.step))
+        else:
+            rows = np.asarray(item if np.ndim(item) else operator.index(item))
+            if ((rows < -shape[axis]) | (rows >= shape[axis])).any():
+                raise IndexError(f"index {item} is outside axis {axis} of shape {shape}")
+            rows = np.where(rows < 0, rows + shape[axis], rows)
+            start, stop = (int(rows.min()), int(rows.max()) + 1) if rows.size else (0, 0)
+            rest.append(rows - start if rows.size else rows.astype(int))
+        box = along(box, axis, start, stop)
+        axis += 1
+    return box, tuple(rest)
