@@ -1,0 +1,49 @@
+"""Host kernels for the optimizer, built from native/.
+
+Arrays are one-dimensional, contiguous and never converted or copied; bfloat16 is passed as a
+uint16 view. The kernels release the GIL and may be called from several threads at once.
+`threads=0` uses every CPU that the caller may run on, and `instruction_set=None` the best one.
+Neither changes a result, and float32 subnormals count as zero, as they do in XLA's CPU backend.
+"""
+
+import numpy as np
+from numpy.typing import NDArray
+
+def adamw(
+    weights: NDArray[np.float32],
+    first: NDArray[np.float32],
+    second: NDArray[np.float32],
+    gradient: NDArray[np.float32 | np.float16 | np.uint16],
+    coefficients: NDArray[np.float32],
+    *,
+    copy: NDArray[np.float16 | np.uint16] | None = None,
+    threads: int = 0,
+    instruction_set: str | None = None,
+) -> None:
+    """Takes one AdamW step, updating the weights `w` and the moments `m` and `v` in place.
+
+    `coefficients` is `[first_decay, first_gain, second_decay, second_gain, gradient_scale,
+    second_scale, eps_root, eps, step, decay]`, and each operation below rounds once, to float32:
+
+        m = first_decay * m + first_gain * g
+        s = gradient_scale * g
+        v = second_decay * v + second_gain * (s * s)
+        w = w + (step * (m / (sqrt(second_scale * v + eps_root) + eps)) + decay * w)
+
+    `copy` receives the new weights, rounded to nearest even. The arrays must not overlap, except
+    that `copy` may be the very memory of a half-precision `gradient`.
+    """
+
+def sum_of_squares(
+    values: NDArray[np.float32 | np.float16 | np.uint16],
+    *,
+    threads: int = 0,
+    instruction_set: str | None = None,
+) -> tuple[float, bool]:
+    """Returns the sum of squares, and whether every value is finite.
+
+    The sum is taken in float64, over fixed blocks in a fixed order.
+    """
+
+def instruction_sets() -> list[str]:
+    """Returns those of "avx512", "avx2", "neon" and "baseline" that this CPU runs, best first."""

@@ -1,0 +1,120 @@
+// AdamW and the sum of squares, compiled once for each instruction set; JI_TARGET names the table.
+//
+// Every operation is a correctly rounded IEEE one, in the same order whatever the vector width,
+// so all instruction sets give the same numbers.
+
+#include "kernels.h"
+
+#include "vectors.h"
+
+namespace jinfinity {
+namespace {
+
+// Calls `function` with `data` as a pointer to its real element type.
+template <typename Function>
+auto with_elements(const void* data, Dtype dtype, Function function) {
+  if (dtype == Dtype::float32) return function(static_cast<const float*>(data));
+  if (dtype == Dtype::float16) return function(static_cast<const Float16*>(data));
+  return function(static_cast<const Bfloat16*>(data));
+}
+
+// The last elements of an array, padded with zeros so that they take the vector path too.
+template <typename Element, std::size_t kSize = kLanes>
+struct Tail {
+  Element data[kSize] = {};
+  std::size_t size;
+
+  Tail(const Element* source, std::size_t count) : size(count) {
+    if (source) std::memcpy(data, source, size * sizeof(Element));
+  }
+
+  void copy_to(Element* target) const {
+    if (target) std::memcpy(target, data, size * sizeof(Element));
+  }
+};
+
+// Not inlined: two copies could order a product's operands differently, and so pick different
+// NaN payloads for a tail and for the rest.
+template <typename Gradient, typename Copy>
+__attribute__((noinline)) void update_vectors(const Coefficients& coefficients, float* weights,
+                                              float* first, float* second, const Gradient* gradient,
+                                              Copy* copy, std::size_t size) {
+  // A local cannot alias the arrays, so the scalars are broadcast once, outside the loop.
+  const Coefficients c = coefficients;
+  for (std::size_t i = 0; i < size; i += kLanes) {
+    const Floats g = load(gradient + i);
+    const Floats s = c.gradient_scale * g;
+    const Floats m = c.first_decay * load(first + i) + c.first_gain * g;
+    const Floats v = c.second_decay * load(second + i) + c.second_gain * (s * s);
+    const Floats direction = m / (square_root(c.second_scale * v + c.eps_root) + c.eps);
+    const Floats old = load(weights + i);
+    const Floats w = old + (c.step * direction + c.decay * old);
+    store(first + i, m);
+    store(second + i, v);
+    store(weights + i, w);
+    if (copy) store(copy + i, w);
+  }
+}
+
+template <typename Gradient, typename Copy>
+void update_range(const Update& update, const Gradient* gradient, Copy* copy, std::size_t begin,
+                  std::size_t end) {
+  const std::size_t rest = (end - begin) % kLanes, split = end - rest;
+  update_vectors(update.coefficients, update.weights + begin, update.first + begin,
+                 update.second + begin, gradient + begin, copy ? copy + begin : nullptr,
+                 split - begin);
+  if (rest == 0) return;
+
+  Tail<float> w(update.weights + split, rest);
+  Tail<float> m(update.first + split, rest);
+  Tail<float> v(update.second + split, rest);
+  Tail<Gradient> g(gradient + split, rest);
+  Tail<Copy> rounded(nullptr, rest);
+  update_vectors(update.coefficients, w.data, m.data, v.data, g.data, rounded.data, kLanes);
+  w.copy_to(update.weights + split);
+  m.copy_to(update.first + split);
+  v.copy_to(update.second + split);
+  rounded.copy_to(copy ? copy + split : nullptr);
+}
+
+void adamw(const Update& update, std::size_t begin, std::size_t end) {
+  with_elements(update.gradient, update.gradient_dtype, [&](auto* gradient) {
+    if (update.copy_dtype == Dtype::float16) {
+      update_range(update, gradient, static_cast<Float16*>(update.copy), begin, end);
+    } else {
+      update_range(update, gradient, static_cast<Bfloat16*>(update.copy), begin, end);
+    }
+  });
+}
+
+// Element i goes to accumulator i % kAccumulators at every vector width, which fixes the order.
+constexpr std::size_t kAccumulators = 32;
+
+template <typename Element>
+inline void accumulate_squares(double (&sums)[kAccumulators], const Element* values) {
+  float floats[kAccumulators];
+  for (std::size_t i = 0; i < kAccumulators; i += kLanes) store(floats + i, load(values + i));
+  for (std::size_t i = 0; i < kAccumulators; ++i) sums[i] += double{floats[i]} * double{floats[i]};
+}
+
+template <typename Element>
+double sum_range(const Element* values, std::size_t begin, std::size_t end) {
+  const std::size_t rest = (end - begin) % kAccumulators, split = end - rest;
+  double sums[kAccumulators] = {};
+  for (std::size_t i = begin; i < split; i += kAccumulators) accumulate_squares(sums, values + i);
+  accumulate_squares(sums, Tail<Element, kAccumulators>(values + split, rest).data);
+
+  double total = 0;
+  for (double sum : sums) total += sum;
+  return total;
+}
+
+double sum_of_squares(const void* values, Dtype dtype, std::size_t begin, std::size_t end) {
+  return with_elements(values, dtype, [&](auto* typed) { return sum_range(typed, begin, end); });
+}
+
+}  // namespace
+
+const Kernels JI_TARGET = {adamw, sum_of_squares};
+
+}  // namespace jinfinity
