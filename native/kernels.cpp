@@ -33,6 +33,19 @@ struct Tail {
   }
 };
 
+// Rounding the copy in the update's own loop lengthens a chain of dependent instructions that
+// already holds a square root and a division. So it follows strip by strip, from the L1 cache.
+constexpr std::size_t kStripSize = 256;
+
+// Fetches a strip ahead, since the hardware's prefetcher stops at each page boundary. The address
+// may lie past the array, which is harmless to a prefetch but not allowed of a pointer.
+template <typename... Element>
+inline void prefetch(const Element*... position) {
+  (__builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<std::uintptr_t>(position) +
+                                                    kStripSize * sizeof(Element))),
+   ...);
+}
+
 // Not inlined: two copies could order a product's operands differently, and so pick different
 // NaN payloads for a tail and for the rest.
 template <typename Gradient, typename Copy>
@@ -41,18 +54,24 @@ __attribute__((noinline)) void update_vectors(const Coefficients& coefficients, 
                                               Copy* copy, std::size_t size) {
   // A local cannot alias the arrays, so the scalars are broadcast once, outside the loop.
   const Coefficients c = coefficients;
-  for (std::size_t i = 0; i < size; i += kLanes) {
-    const Floats g = load(gradient + i);
-    const Floats s = c.gradient_scale * g;
-    const Floats m = c.first_decay * load(first + i) + c.first_gain * g;
-    const Floats v = c.second_decay * load(second + i) + c.second_gain * (s * s);
-    const Floats direction = m / (square_root(c.second_scale * v + c.eps_root) + c.eps);
-    const Floats old = load(weights + i);
-    const Floats w = old + (c.step * direction + c.decay * old);
-    store(first + i, m);
-    store(second + i, v);
-    store(weights + i, w);
-    if (copy) store(copy + i, w);
+  for (std::size_t begin = 0; begin < size; begin += kStripSize) {
+    const std::size_t end = size - begin < kStripSize ? size : begin + kStripSize;
+    for (std::size_t i = begin; i < end; i += kLanes) {
+      prefetch(weights + i, first + i, second + i, gradient + i);
+      if (copy) prefetch(copy + i);
+      const Floats g = load(gradient + i);
+      const Floats s = c.gradient_scale * g;
+      const Floats m = c.first_decay * load(first + i) + c.first_gain * g;
+      const Floats v = c.second_decay * load(second + i) + c.second_gain * (s * s);
+      const Floats direction = m / (square_root(c.second_scale * v + c.eps_root) + c.eps);
+      const Floats w = load(weights + i);
+      store(first + i, m);
+      store(second + i, v);
+      store(weights + i, w + (c.step * direction + c.decay * w));
+    }
+    if (copy) {
+      for (std::size_t i = begin; i < end; i += kLanes) store(copy + i, load(weights + i));
+    }
   }
 }
 

@@ -106,7 +106,7 @@ std::pair<double, bool> py_sum_of_squares(nb::handle values, int threads,
   const nb::gil_scoped_release unlocked;
   const double sum =
       sum_of_squares(kernels, operand.data(), operand.dtype(), operand.size(), threads);
-  // Squares of finite floats cannot overflow a double, so the sum is finite exactly if they all are.
+  // Squares of finite floats cannot overflow a double, so only an infinity or a NaN shows here.
   return {sum, std::isfinite(sum)};
 }
 

@@ -1,7 +1,7 @@
 // The vector types of the instruction set being compiled, and conversions to and from memory.
 //
-// Arithmetic is written with the compiler's vector extension. Only the square root and the float16
-// conversions differ by instruction set.
+// Arithmetic is written with the compiler's vector extension. Only the square root and changes of
+// element width differ by instruction set.
 
 #pragma once
 
@@ -46,18 +46,27 @@ constexpr std::int32_t kInfinity = 0x7f800000;
 
 #if defined(JI_TARGET_AVX512)
 
+inline Words widen(Halves x) { return (Words)_mm512_cvtepu16_epi32((__m256i)x); }
+inline Halves narrow(Words x) { return (Halves)_mm512_cvtepi32_epi16((__m512i)x); }
 inline Floats square_root(Floats x) { return _mm512_sqrt_ps(x); }
 inline Floats from_float16(Halves x) { return _mm512_cvtph_ps((__m256i)x); }
 inline Halves to_float16(Floats x) { return (Halves)_mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT); }
 
 #elif defined(JI_TARGET_AVX2)
 
+inline Words widen(Halves x) { return (Words)_mm256_cvtepu16_epi32((__m128i)x); }
+inline Halves narrow(Words x) {
+  const __m128i low = _mm256_castsi256_si128((__m256i)x);
+  return (Halves)_mm_packus_epi32(low, _mm256_extracti128_si256((__m256i)x, 1));
+}
 inline Floats square_root(Floats x) { return _mm256_sqrt_ps(x); }
 inline Floats from_float16(Halves x) { return _mm256_cvtph_ps((__m128i)x); }
 inline Halves to_float16(Floats x) { return (Halves)_mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT); }
 
 #elif defined(JI_TARGET_NEON)
 
+inline Words widen(Halves x) { return (Words)vmovl_u16((uint16x4_t)x); }
+inline Halves narrow(Words x) { return (Halves)vmovn_u32((uint32x4_t)x); }
 inline Floats square_root(Floats x) { return (Floats)vsqrtq_f32((float32x4_t)x); }
 inline Floats from_float16(Halves x) { return (Floats)vcvt_f32_f16((float16x4_t)x); }
 inline Halves to_float16(Floats x) { return (Halves)vcvt_f16_f32((float32x4_t)x); }
@@ -67,13 +76,16 @@ inline Halves to_float16(Floats x) { return (Halves)vcvt_f16_f32((float32x4_t)x)
 // The difference between the exponent biases of float32 and float16, in float32's exponent field.
 constexpr std::int32_t kRebias = (127 - 15) << 23;
 
+inline Words widen(Halves x) { return __builtin_convertvector(x, Words); }
+inline Halves narrow(Words x) { return __builtin_convertvector(x, Halves); }
+
 inline Floats square_root(Floats x) {
   for (std::size_t lane = 0; lane < kLanes; ++lane) x[lane] = __builtin_sqrtf(x[lane]);
   return x;
 }
 
 inline Floats from_float16(Halves x) {
-  const Words bits = __builtin_convertvector(x, Words);
+  const Words bits = widen(x);
   const Ints magnitude = (Ints)bits & 0x7fff;
   const Ints normal = (magnitude << 13) + kRebias;
   const Ints subnormal = (Ints)(__builtin_convertvector(magnitude, Floats) * 0x1p-24f);
@@ -83,7 +95,8 @@ inline Floats from_float16(Halves x) {
 }
 
 inline Halves to_float16(Floats x) {
-  constexpr std::int32_t kOneHalf = 0x3f000000, kSmallestNormal = 0x38800000, kTooLarge = 0x47800000;
+  constexpr std::int32_t kOneHalf = 0x3f000000;
+  constexpr std::int32_t kSmallestNormal = 0x38800000, kTooLarge = 0x47800000;
   const Ints magnitude = (Ints)x & kMagnitudeMask;
   const Ints normal = (magnitude - kRebias + 0x0fff + ((magnitude >> 13) & 1)) >> 13;
   // The last place of 0.5 is float16's smallest subnormal, so this addition does the rounding.
@@ -91,19 +104,19 @@ inline Halves to_float16(Floats x) {
   Ints result = magnitude < kSmallestNormal ? subnormal : normal;
   result = magnitude >= kTooLarge ? Ints{} + 0x7c00 : result;
   result = magnitude > kInfinity ? ((magnitude >> 13) & 0x03ff) | 0x7e00 : result;
-  return __builtin_convertvector((Words)result | (((Words)x >> 16) & 0x8000), Halves);
+  return narrow((Words)result | (((Words)x >> 16) & 0x8000));
 }
 
 #endif
 
-inline Floats from_bfloat16(Halves x) { return (Floats)(__builtin_convertvector(x, Words) << 16); }
+inline Floats from_bfloat16(Halves x) { return (Floats)(widen(x) << 16); }
 
 inline Halves to_bfloat16(Floats x) {
   const Words bits = (Words)x;
   const Words rounded = bits + 0x7fff + ((bits >> 16) & 1);
   // Rounding could carry a NaN's payload into its sign, which would leave a zero.
   const Words result = ((Ints)x & kMagnitudeMask) > kInfinity ? bits | 0x00400000 : rounded;
-  return __builtin_convertvector(result >> 16, Halves);
+  return narrow(result >> 16);
 }
 
 template <typename Vector>
