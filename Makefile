@@ -1,0 +1,60 @@
+# Each target makes its own virtual environment, and needs only Python and a C++ compiler.
+#
+#   make demo                        train a small model through the NVMe tier
+#   make test                        run the tests
+#   make lint                        check style and types
+#   make test PYTHON=python3.12      choose the interpreter
+#   make test EXTRAS=test            leave out PyTorch and the tests that compare with it
+#   make test PYTEST_ARGS='-k adamw' choose tests
+
+PYTHON ?= python3
+PYTEST_ARGS ?=
+
+VERSION := $(shell "$(PYTHON)" -c \
+  'import sys; sys.version_info >= (3, 11) and print("%d.%d" % sys.version_info[:2])')
+ifeq ($(VERSION),)
+$(error $(PYTHON) is not Python 3.11 or newer; name one with PYTHON=)
+endif
+
+# The reference models are those of transformers 4, which suits the versions pinned for Python 3.11.
+ifeq ($(VERSION),3.11)
+EXTRAS ?= test,reference
+else
+EXTRAS ?= test
+endif
+
+comma := ,
+DEMO_ENV := .venv-demo-$(VERSION)
+TEST_ENV := .venv-test-$(VERSION)
+# The install is editable, so only these call for another.
+BUILD_INPUTS := pyproject.toml constraints.txt CMakeLists.txt $(wildcard native/*)
+
+# $(call install,requirement) installs into the environment that holds the target, a stamp file.
+define install
+"$(PYTHON)" -m venv $(@D)
+$(@D)/bin/python -m pip install --quiet --constraint constraints.txt --editable '$(1)'
+touch $@
+endef
+
+.PHONY: demo test lint clean
+
+demo: $(DEMO_ENV)/installed
+	$(DEMO_ENV)/bin/jinfinity train
+
+test: $(TEST_ENV)/installed-$(EXTRAS)
+	$(TEST_ENV)/bin/pytest --numprocesses auto --maxprocesses 4 $(PYTEST_ARGS)
+
+# mypy reads the dependencies' types, so the linters share the tests' environment.
+lint: $(TEST_ENV)/installed-$(EXTRAS)
+	$(TEST_ENV)/bin/ruff check
+	$(TEST_ENV)/bin/ruff format --check
+	$(TEST_ENV)/bin/mypy
+
+clean:
+	rm -rf .venv-demo-* .venv-test-*
+
+$(DEMO_ENV)/installed: $(BUILD_INPUTS)
+	$(call install,.)
+
+$(TEST_ENV)/installed-$(EXTRAS): $(BUILD_INPUTS)
+	$(call install,.[lint$(comma)$(EXTRAS)])
