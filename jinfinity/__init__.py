@@ -1,7 +1,8 @@
 """ZeRO-Infinity for JAX: train a Flax model whose state fits neither the device nor host RAM."""
 
 from jinfinity.config import Config
+from jinfinity.engine import Engine, StepResult, plan
 from jinfinity.errors import BudgetError, Error
 from jinfinity.losses import cross_entropy
 
-__all__ = ["BudgetError", "Config", "Error", "cross_entropy"]
+__all__ = ["BudgetError", "Config", "Engine", "Error", "StepResult", "cross_entropy", "plan"]

@@ -1,0 +1,1 @@
+"""The device, host and NVMe tiers, and the buffers that pass between them."""

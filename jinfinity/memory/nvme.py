@@ -1,0 +1,162 @@
+"""The NVMe tier: each slot is an uncompressed zarr v3 array of bytes.
+
+TensorStore creates the arrays and can do all reads and writes. The direct path reads and overwrites
+the same chunk files with O_DIRECT, which skips the page cache and every copy.
+"""
+
+import contextlib
+import errno
+import os
+import shutil
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor, wait
+from pathlib import Path
+
+import numpy as np
+import tensorstore as ts
+
+from jinfinity.errors import Error
+from jinfinity.memory.host import allocate
+from jinfinity.memory.slots import PAGE, Slot
+from jinfinity.memory.swap import SwapDirectory
+
+_THREADS = 4
+
+
+class Nvme:
+    """Slots on disk. Buffers must be page-aligned, and offsets and lengths whole pages."""
+
+    def __init__(self, nvme_dir: Path, io: str) -> None:
+        self._nvme_dir = nvme_dir
+        with self._explained("create a directory"):
+            self._directory = SwapDirectory(nvme_dir)
+        self._arrays: dict[Slot, ts.TensorStore] = {}
+        # Swap files are scratch, so nothing waits for them to be durable.
+        self._context = ts.Context({"file_io_sync": False})
+        self._threads = ThreadPoolExecutor(_THREADS, "jinfinity-file")
+        self.is_direct = io != "tensorstore" and _allows_direct(self._directory.path)
+        if io == "direct" and not self.is_direct:
+            self.close()
+            raise Error(
+                f"nvme_io='direct', but the file system of {nvme_dir} refuses O_DIRECT. "
+                "Set nvme_io='auto', or move nvme_dir to a local disk."
+            )
+
+    def free_bytes(self) -> int:
+        return shutil.disk_usage(self._directory.path).free
+
+    def create(self, slot: Slot) -> None:
+        spec = {
+            "driver": "zarr3",
+            "kvstore": {"driver": "file", "path": f"{self._path(slot)}/"},
+            "metadata": {
+                "shape": [slot.nbytes],
+                "data_type": "uint8",
+                "chunk_grid": {
+                    "name": "regular",
+                    "configuration": {"chunk_shape": [slot.nbytes // slot.files]},
+                },
+                "chunk_key_encoding": {"name": "default", "configuration": {"separator": "."}},
+                "codecs": [{"name": "bytes"}],
+            },
+            # A chunk of zeros gets its file, and a missing file is an error, not zeros.
+            "store_data_equal_to_fill_value": True,
+            "fill_missing_data_reads": False,
+        }
+        with self._explained(f"create {slot}"):
+            self._arrays[slot] = ts.open(spec, create=True, context=self._context).result()
+
+    def remove(self, slot: Slot) -> None:
+        del self._arrays[slot]
+        shutil.rmtree(self._path(slot))
+
+    def read(self, slot: Slot, memory: np.ndarray, start: int = 0) -> None:
+        """Fills `memory` with the slot's bytes from `start` on."""
+        with self._explained(f"read {slot}"):
+            self._each_file(self._read_file, slot, memory, start)
+
+    def write(self, slot: Slot, memory: np.ndarray) -> None:
+        with self._explained(f"write {slot}"):
+            self._each_file(self._write_file, slot, memory, 0)
+
+    def close(self) -> None:
+        self._threads.shutdown()
+        self._arrays.clear()
+        self._directory.close()
+
+    def _path(self, slot: Slot) -> Path:
+        return self._directory.path / slot.name
+
+    def _each_file(
+        self,
+        move: Callable[[Slot, np.ndarray, int], None],
+        slot: Slot,
+        memory: np.ndarray,
+        start: int,
+    ) -> None:
+        size, stop = slot.nbytes // slot.files, start + len(memory)
+        edges = [start, *range(start // size * size + size, stop, size), stop]
+        moves = [
+            self._threads.submit(move, slot, memory[first - start : last - start], first)
+            for first, last in zip(edges, edges[1:], strict=False)  # noqa: RUF007
+        ]
+        # Even after a failure, the buffer is in use until the last thread has let go.
+        wait(moves)
+        for done in moves:
+            done.result()
+
+    def _read_file(self, slot: Slot, memory: np.ndarray, start: int) -> None:
+        if self.is_direct:
+            self._direct(os.preadv, os.O_RDONLY, slot, memory, start)
+        else:
+            memory[:] = self._arrays[slot][start : start + len(memory)].read().result()
+
+    def _write_file(self, slot: Slot, memory: np.ndarray, start: int) -> None:
+        if self.is_direct:
+            self._direct(os.pwritev, os.O_WRONLY | os.O_CREAT, slot, memory, start)
+        else:
+            region = self._arrays[slot][start : start + len(memory)]
+            region.write(memory, can_reference_source_data_indefinitely=True).result()
+
+    def _direct(
+        self, move: Callable[..., int], flags: int, slot: Slot, memory: np.ndarray, start: int
+    ) -> None:
+        index, offset = divmod(start, slot.nbytes // slot.files)
+        file = os.open(self._path(slot) / f"c.{index}", flags | os.O_DIRECT, 0o600)
+        try:
+            done = 0
+            while done < len(memory):
+                count = move(file, [memory[done:].data], offset + done)
+                if count == 0 or count % PAGE:
+                    raise OSError(errno.EIO, f"its file c.{index} is cut short")
+                done += count
+        finally:
+            os.close(file)
+
+    @contextlib.contextmanager
+    def _explained(self, attempt: str) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, ValueError) as error:  # TensorStore raises ValueError.
+            cause = str(error).partition(" [source locations")[0]
+            raise Error(
+                f"Could not {attempt} in nvme_dir {self._nvme_dir}: {cause}. Check that the disk "
+                "is healthy and has room, and that nothing else touches the swap files."
+            ) from error
+
+
+def _allows_direct(directory: Path) -> bool:
+    probe = directory / "probe"
+    try:
+        file = os.open(probe, os.O_WRONLY | os.O_CREAT | os.O_DIRECT, 0o600)
+        try:
+            os.pwritev(file, [allocate(PAGE).data], 0)
+        finally:
+            os.close(file)
+    except AttributeError:  # The system has no O_DIRECT.
+        return False
+    except OSError as error:
+        return error.errno not in (errno.EINVAL, errno.EOPNOTSUPP)
+    finally:
+        probe.unlink(missing_ok=True)
+    return True

@@ -1,0 +1,1 @@
+"""Runs a split optimizer on chunks."""

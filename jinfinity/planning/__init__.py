@@ -1,0 +1,1 @@
+"""Placement and schedules: functions from data to data, with no I/O."""

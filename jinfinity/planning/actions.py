@@ -1,0 +1,276 @@
+"""The records that a schedule is made of.
+
+A schedule is correct when run one action at a time, in order. Each action names what it reads and
+writes, and that alone decides what the runtime may overlap.
+"""
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from typing import ClassVar, Literal, NamedTuple
+
+from jinfinity.memory.slots import Slot
+from jinfinity.planning.chunks import Chunk
+from jinfinity.program.routines import Routine
+
+Lane = Literal["read", "write", "put", "get", "compute", "update"]
+
+
+@dataclass(frozen=True, eq=False)
+class Buffer:
+    """A slot's stay in the host pool. It is claimed when first written, and held until freed."""
+
+    slot: Slot
+    offset: int
+
+    @property
+    def end(self) -> int:
+        return self.offset + self.slot.nbytes
+
+    def __str__(self) -> str:
+        return f"{self.slot}@{self.offset}"
+
+
+@dataclass(frozen=True, eq=False)
+class Register:
+    """Arrays on the device, claimed like a buffer. On CPU they may share their `lender`'s memory."""
+
+    name: str
+    nbytes: int
+    lender: "Slot | Buffer | None" = None
+
+    def __str__(self) -> str:
+        return self.name
+
+
+Place = Slot | Buffer | Register
+"""Somewhere that holds a list of arrays. A slot is a place if it is on the device or the host."""
+
+
+class Ref(NamedTuple):
+    """One array of a place."""
+
+    place: Place
+    position: int = 0
+
+
+@dataclass(frozen=True, eq=False)
+class Action:
+    lane: ClassVar[Lane | None]
+
+    @property
+    def reads(self) -> Sequence[Hashable]:
+        return ()
+
+    @property
+    def writes(self) -> Sequence[Hashable]:
+        return ()
+
+    @property
+    def scratch_bytes(self) -> int:
+        """Device memory that it needs only while it runs."""
+        return 0
+
+    def __str__(self) -> str:
+        reads, writes = (", ".join(map(str, dict.fromkeys(x))) for x in (self.reads, self.writes))
+        return f"{type(self).__name__.lower()} {reads} -> {writes}"
+
+
+@dataclass(frozen=True, eq=False)
+class Copy(Action):
+    source: Place
+    target: Place
+
+    @property
+    def reads(self) -> Sequence[Hashable]:
+        return (self.source,)
+
+    @property
+    def writes(self) -> Sequence[Hashable]:
+        return (self.target,)
+
+
+class Read(Copy):
+    """From a slot on disk to a buffer."""
+
+    lane = "read"
+
+
+class Write(Copy):
+    """From a buffer to a slot on disk."""
+
+    lane = "write"
+
+
+class Put(Copy):
+    """From the host to the device."""
+
+    lane = "put"
+
+
+@dataclass(frozen=True, eq=False)
+class Collect(Action):
+    """Sets, or adds to, each entry of `slot` in `target` from device arrays. None counts as zero."""
+
+    sources: tuple[Ref | None, ...]
+    slot: Slot
+    target: Place
+    adds: bool = False
+
+    @property
+    def reads(self) -> Sequence[Hashable]:
+        return [ref.place for ref in self.sources if ref]
+
+    @property
+    def writes(self) -> Sequence[Hashable]:
+        return (self.target,)
+
+
+class Get(Collect):
+    """Into the host."""
+
+    lane = "get"
+
+
+class Keep(Collect):
+    """Within the device."""
+
+    lane = "compute"
+
+    @property
+    def scratch_bytes(self) -> int:
+        return max(entry.nbytes for entry in self.slot.entries) if self.adds else 0
+
+
+@dataclass(frozen=True, eq=False)
+class Run(Action):
+    lane = "compute"
+    label: str
+    routine: Routine
+    inputs: tuple[Ref, ...]
+    outputs: tuple[Register, ...]
+
+    @property
+    def reads(self) -> Sequence[Hashable]:
+        return [ref.place for ref in self.inputs]
+
+    @property
+    def writes(self) -> Sequence[Hashable]:
+        # Runs keep their order, for the sake of the user's callbacks.
+        return (*self.outputs, "runs")
+
+    @property
+    def scratch_bytes(self) -> int:
+        return self.routine.scratch_bytes
+
+    def __str__(self) -> str:
+        return self.label
+
+
+@dataclass(frozen=True, eq=False)
+class Measure(Action):
+    """A chunk's part of the optimizer's reductions."""
+
+    lane = "update"
+    chunk: Chunk
+    gradient: Place
+    on_device: bool
+
+    @property
+    def reads(self) -> Sequence[Hashable]:
+        return (self.gradient, "early scalars")
+
+    @property
+    def writes(self) -> Sequence[Hashable]:
+        return (self.chunk,)
+
+    def __str__(self) -> str:
+        return f"measure {self.chunk}"
+
+
+@dataclass(frozen=True, eq=False)
+class Settle(Action):
+    """Runs the optimizer's shared program: `early` for the measures, or for the step's updates."""
+
+    lane = "update"
+    measured: tuple[Chunk, ...] = ()
+    early: bool = False
+
+    @property
+    def reads(self) -> Sequence[Hashable]:
+        return self.measured
+
+    @property
+    def writes(self) -> Sequence[Hashable]:
+        return ("early scalars" if self.early else "scalars", "shared state")
+
+    def __str__(self) -> str:
+        return f"settle {self.writes[0]}"
+
+
+@dataclass(frozen=True, eq=False)
+class Update(Action):
+    """Updates a chunk's weights and state in place."""
+
+    lane = "update"
+    chunk: Chunk
+    gradient: Place
+    weights: Place
+    state: Place | None
+    on_device: bool
+
+    @property
+    def reads(self) -> Sequence[Hashable]:
+        return (self.gradient, "scalars")
+
+    @property
+    def writes(self) -> Sequence[Hashable]:
+        return (self.weights, self.state) if self.state else (self.weights,)
+
+    @property
+    def scratch_bytes(self) -> int:
+        # XLA updates in place where it can, but not memory that was only lent to it.
+        slots = (self.chunk.weights, self.chunk.state)
+        return sum(slot.payload for slot in slots if slot) if self.on_device else 0
+
+    def __str__(self) -> str:
+        return f"update {self.chunk}"
+
+
+@dataclass(frozen=True, eq=False)
+class Return(Action):
+    """Hands the results to the caller, once the device and what it comes `after` are done."""
+
+    lane = "compute"
+    results: tuple[Ref, ...]
+    after: tuple[Hashable, ...] = ()
+
+    @property
+    def reads(self) -> Sequence[Hashable]:
+        return (*(ref.place for ref in self.results), "runs", *self.after)
+
+    def __str__(self) -> str:
+        return "return"
+
+
+@dataclass(frozen=True, eq=False)
+class Free(Action):
+    lane = None
+    place: Buffer | Register
+
+    @property
+    def writes(self) -> Sequence[Hashable]:
+        return (self.place,)
+
+    def __str__(self) -> str:
+        return f"free {self.place}"
+
+
+@dataclass(frozen=True, eq=False)
+class Schedule:
+    """Actions, and the registers that the caller fills: the program's inputs, then its constants."""
+
+    actions: tuple[Action, ...]
+    inputs: tuple[Register, ...]
+
+    def __str__(self) -> str:
+        return "\n".join(map(str, self.actions))

@@ -1,0 +1,60 @@
+"""What a cut model comes to: calls of routines, grouped by the weights that they read."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Literal
+
+from jinfinity.layout import Grid, Window
+from jinfinity.program.cutting import Stage
+from jinfinity.program.graph import Value
+from jinfinity.program.routines import Routine
+
+
+@dataclass(frozen=True)
+class Call:
+    routine: Routine
+    inputs: tuple[Value, ...]
+    outputs: tuple[Value, ...]
+
+
+@dataclass(frozen=True)
+class Visit:
+    """One stay of a stage's weights on the device, and the gradients that it leaves."""
+
+    stage: int
+    phase: Literal["forward", "backward"]
+    calls: tuple[Call, ...]
+    gradients: dict[Window, Value] = field(default_factory=dict)
+
+    def __str__(self) -> str:
+        return f"{self.phase} {self.stage}"
+
+
+@dataclass(frozen=True)
+class Program:
+    """A whole step or forward pass. An operand is a window, an input, a constant or a result."""
+
+    inputs: tuple[Value, ...]
+    visits: tuple[Visit, ...]
+    outputs: tuple[Value, ...]
+    windows: dict[Value, Window]
+    grids: tuple[Grid, ...]
+    stages: tuple[Stage, ...]
+
+    def calls(self) -> Iterator[Call]:
+        return (call for visit in self.visits for call in visit.calls)
+
+    def constants(self) -> list[Value]:
+        operands = [*(value for call in self.calls() for value in call.inputs), *self.outputs]
+        return [value for value in dict.fromkeys(operands) if value.constant is not None]
+
+    def windows_of(self, visit: Visit) -> list[Window]:
+        operands = dict.fromkeys(value for call in visit.calls for value in call.inputs)
+        return [self.windows[value] for value in operands if value in self.windows]
+
+    @property
+    def distinct_stages(self) -> int:
+        routines: dict[int, list[Routine]] = {}
+        for visit in self.visits:
+            routines.setdefault(visit.stage, []).append(visit.calls[0].routine)
+        return len(set(map(tuple, routines.values())))

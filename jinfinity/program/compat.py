@@ -1,0 +1,74 @@
+"""Everything that differs between JAX versions or is not a stable JAX interface."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+from jax.extend import core, source_info_util
+from jax.interpreters import partial_eval
+
+CALLS = frozenset({"jit", "closed_call", "core_call", "eval_jaxpr"})
+"""Primitives that only call their one jaxpr."""
+
+REMATS = frozenset({"remat2", "checkpoint"})
+
+DERIVATIVE_RULES = frozenset({"jvp_jaxpr_fun", "fwd_jaxpr_thunk", "bwd", "out_trees"})
+"""The parameters of `custom_jvp` and `custom_vjp` that hold Python functions."""
+
+
+def is_jaxpr(param: object) -> bool:
+    return isinstance(param, core.Jaxpr | core.ClosedJaxpr)
+
+
+def body(params: Mapping[str, Any]) -> Any:
+    """The jaxpr that a call, scan, remat or custom derivative runs."""
+    return params["jaxpr"] if "jaxpr" in params else params["call_jaxpr"]
+
+
+def split_constants(jaxpr: Any) -> tuple[Any, Sequence[Any]]:
+    """`ClosedJaxpr` merged into `Jaxpr` after 0.10; this reads either."""
+    return getattr(jaxpr, "jaxpr", jaxpr), getattr(jaxpr, "consts", ())
+
+
+def without_dead_code(jaxpr: Any) -> Any:
+    """Also reaches inside scans and calls. Every input stays."""
+    return partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars), instantiate=True)[0]
+
+
+def scan_arity(params: Mapping[str, Any]) -> tuple[int, int]:
+    """How many of a scan's operands are constants, and how many are carried."""
+    if "num_consts" in params:
+        return params["num_consts"], params["num_carry"]
+    constants, carried, _ = params["ft_in"].unpack()
+    return len(constants), len(carried)
+
+
+def bind(primitive: Any, params: Mapping[str, Any], origin: Any, args: Sequence[Any]) -> list[Any]:
+    """Applies a primitive in the context, and with the source line, of the equation `origin`."""
+    source = origin.source_info
+    names = source_info_util.current_name_stack() + source.name_stack
+    with source_info_util.user_context(source.traceback, name_stack=names), origin.ctx.manager:
+        result = primitive.bind(*args, **primitive.get_bind_params(params))
+    return list(result) if primitive.multiple_results else [result]
+
+
+def context(origin: Any) -> Any:
+    """The settings, such as `compute_on`, under which an equation was traced."""
+    return origin.ctx
+
+
+def source_line(origin: Any) -> str:
+    """Where the user's code made an equation: the innermost frames outside JAX and Flax."""
+    return source_info_util.summarize(origin.source_info, num_frames=2).replace("\n", ", in ")
+
+
+def has_counter_bits(key_dtype: Any, params: Mapping[str, Any], origin: Any) -> bool:
+    """Whether each element of a `random_bits` is the Threefry hash of its own flat index."""
+    with origin.ctx.manager:
+        partitionable = jax.config.jax_threefry_partitionable  # type: ignore[attr-defined]
+    return (
+        partitionable
+        and str(key_dtype) == "key<fry>"
+        and params["bit_width"] <= 32
+        and params.get("num_streams", 1) == 1
+    )

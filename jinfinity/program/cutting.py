@@ -1,0 +1,93 @@
+"""Cuts a windowed model into stages where the fewest bytes are live.
+
+Each gap between two uses of weights offers one boundary: the place in it where least is live. The
+cut is the cheapest path over those boundaries on which no stage is over the limits.
+"""
+
+import itertools
+from dataclasses import dataclass
+
+import numpy as np
+
+from jinfinity.program import compat
+from jinfinity.program.graph import Graph, Op, Value, from_jaxpr
+from jinfinity.program.pushback import is_elementwise
+from jinfinity.program.windows import Windowed
+
+_FREE = ("broadcast_in_dim", "iota", "reshape", "slice", "squeeze", "transpose")
+
+
+@dataclass(frozen=True)
+class Stage:
+    """A run of operations.
+
+    Attributes:
+        bulk: A guess at its memory, only good for comparing stages of one model.
+        is_divisible: Whether it has a boundary inside.
+    """
+
+    ops: tuple[Op, ...]
+    weight_bytes: int
+    bulk: int
+    is_divisible: bool
+
+
+def cut(model: Windowed, weight_limit: int, bulk_limit: int) -> list[Stage]:
+    """Stages within both limits, except those that cannot be divided."""
+    ops, live = model.graph.ops, _live_bytes(model.graph)
+    edges = [0]
+    for before, after in itertools.pairwise(model.uses):
+        edges.append(before.stop + int(np.argmin(live[before.stop : after.start + 1])))
+    edges.append(len(ops))
+    segments = [ops[start:stop] for start, stop in itertools.pairwise(edges)]
+
+    # cost[i] is that of the best cut up to edge i; weights[i] those of a stage from edge i to here.
+    cost, weights = np.zeros(len(edges)), np.zeros(len(edges), np.int64)
+    bulk = np.cumsum([0, *(sum(map(_bulk, segment)) for segment in segments)], dtype=np.int64)
+    last_seen: dict[Value, int] = {}
+    best: dict[int, tuple[int, Stage]] = {}
+    first = 0
+    for stop, segment in enumerate(segments, 1):
+        for value in {value for op in segment for value in op.inputs if value in model.windows}:
+            weights[max(last_seen.get(value, 0), first) : stop] += value.nbytes
+            last_seen[value] = stop
+        while first < stop - 1 and (
+            weights[first] > weight_limit or weights[first] + bulk[stop] - bulk[first] > bulk_limit
+        ):
+            first += 1
+        # Among equally cheap cuts, the fraction of a byte picks the most even one.
+        costs = cost[first:stop] + np.square(weights[first:stop] / weight_limit).clip(max=1) / 2
+        start = first + int(np.argmin(costs))
+        cost[stop] = costs[start - first] + live[edges[stop]] + 1
+        size = int(weights[start] + bulk[stop] - bulk[start])
+        best[stop] = start, Stage((), int(weights[start]), size, stop - start > 1)
+
+    stages, stop = [], len(segments)
+    while stop:
+        start, stage = best[stop]
+        stage_ops = ops[edges[start] : edges[stop]]
+        stages.append(Stage(stage_ops, stage.weight_bytes, stage.bulk, stage.is_divisible))
+        stop = start
+    return stages[::-1]
+
+
+def _live_bytes(graph: Graph) -> np.ndarray:
+    """For each position, the bytes computed before it and used at or after it."""
+    last_use = {value: index for index, op in enumerate(graph.ops) for value in op.inputs}
+    last_use.update(dict.fromkeys(graph.outputs, len(graph.ops)))
+    change = np.zeros(len(graph.ops) + 2, np.int64)
+    for index, op in enumerate(graph.ops):
+        for value in op.outputs:
+            change[index + 1] += value.nbytes
+            change[last_use.get(value, index) + 1] -= value.nbytes
+    return np.cumsum(change)
+
+
+def _bulk(op: Op) -> int:
+    """Results that XLA cannot fuse away, which the backward pass is likely to keep."""
+    if is_elementwise(op) or op.name in _FREE:
+        return 0
+    inner = 0
+    if op.name == "scan":
+        inner = op.params["length"] * sum(map(_bulk, from_jaxpr(compat.body(op.params)).ops))
+    return inner + sum(value.nbytes for value in op.outputs)

@@ -1,0 +1,117 @@
+"""Streamed initialisation: the results of a function as lazy arrays, computed box by box.
+
+Each box is pushed back to the random keys and jitted alone. Keys and positions are arguments, so
+layers share executables. Other scalars stay constants, so XLA folds them as it would in
+`jax.jit(init)`, and the bits are the same.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from jinfinity.errors import BudgetError
+from jinfinity.layout import Box, BoxedArray, LazyArray, along, extents, slices, volume, whole
+from jinfinity.program.graph import Builder, Graph, Op, Value, enclose, is_zero
+from jinfinity.program.opening import Opener
+from jinfinity.program.pushback import Pushback, can_push, crop_anywhere, push, take
+from jinfinity.program.routines import Routine, Routines
+from jinfinity.sizes import format_size
+
+# Scans that make no more than this stay closed, and are run again for each piece.
+_SMALL_BYTES = 4096
+
+
+def pieces(graph: Graph, inputs: Sequence[LazyArray], device: Any, room: int) -> list[BoxedArray]:
+    """The outputs of `graph` on `inputs`. Reading them takes at most `room` bytes of `device`."""
+    maker = _Maker(graph, inputs, device, room)
+    return [_Piecewise(maker, value) for value in maker.outputs]
+
+
+class _Unroller(Opener):
+    def is_large(self, op: Op, inputs: Sequence[Value]) -> bool:
+        return sum(value.nbytes for value in op.outputs) > _SMALL_BYTES
+
+    def is_lazy(self, value: Value) -> bool:
+        return not value.is_key
+
+
+class _Maker:
+    def __init__(self, graph: Graph, inputs: Sequence[LazyArray], device: Any, room: int) -> None:
+        unroller = _Unroller()
+        self.outputs = unroller.rewrite(graph).outputs
+        self._fold = unroller.fold
+        self._inputs = dict(zip(graph.inputs, inputs, strict=True))
+        self._routines, self._room = Routines(device), room
+        self._in_use: set[Routine] = set()
+
+    def compute(self, value: Value, box: Box, outer_need: float = np.inf) -> np.ndarray:
+        if is_zero(value):
+            return np.zeros(extents(box), value.dtype)
+        graph, sources = self._piece(value, box)
+        routine = self._routines(graph)
+        self._in_use.add(routine)
+        need = routine.scratch_bytes + sum(x.nbytes for x in (*graph.inputs, *graph.outputs))
+        if need <= self._room:
+            args = [
+                sources[x][0][sources[x][1]] if x in sources else x.constant for x in graph.inputs
+            ]
+            return np.array(routine.executable(*jax.device_put(args, self._routines.device))[0])
+        if volume(box) == 1 or need > 0.9 * outer_need:
+            raise BudgetError(self._refusal(graph, need))
+        axis = next(axis for axis, size in enumerate(extents(box)) if size > 1)
+        start, stop = box[axis]
+        middle = (start + stop) // 2
+        halves = (along(box, axis, start, middle), along(box, axis, middle, stop))
+        return np.concatenate([self.compute(value, half, need) for half in halves], axis)
+
+    def _piece(self, value: Value, box: Box) -> tuple[Graph, dict[Value, tuple[Any, Any]]]:
+        """The graph of one box, and the array and index behind each input that is not constant."""
+        builder = Builder()
+        sources: dict[Value, tuple[Any, Any]] = {}
+        made: dict[Op, Sequence[Value]] = {}
+
+        def expand(value: Value, box: Box) -> Pushback | None:
+            op = value.producer
+            if op is None or (value.is_key and self._fold(value) is not None):
+                return None
+            if can_push(op):
+                return push(op, box)
+
+            def build(builder: Builder, inputs: Sequence[Value]) -> Value:
+                if op not in made:
+                    made[op] = builder.add(op, inputs)
+                return crop_anywhere(builder, made[op][op.outputs.index(value)], box)
+
+            return Pushback([(x, whole(x.shape)) for x in op.inputs], build)
+
+        def fetch(value: Value, box: Box) -> Value:
+            if value.is_literal:
+                return value
+            piece = Value(extents(box), value.dtype)
+            array = self._inputs[value] if value in self._inputs else self._fold(value)
+            sources[piece] = (array, slices(box))
+            return piece
+
+        result = take(builder, (value, box), expand, fetch)
+        return enclose(builder.ops, [result]), sources
+
+    def _refusal(self, graph: Graph, need: int) -> str:
+        closed = [op for op in graph.ops if not can_push(op)] or graph.ops
+        op = max(closed, key=lambda op: sum(value.nbytes for value in (*op.inputs, *op.outputs)))
+        return (
+            f"Initialisation needs {format_size(need)} on the device for {op}, which cannot be "
+            f"computed in smaller pieces, but device_memory is {format_size(self._room)}. Raise "
+            f"device_memory to {format_size(need)}, or use an elementwise initialiser, or pass "
+            "the weights as arrays."
+        )
+
+
+class _Piecewise(BoxedArray):
+    def __init__(self, maker: _Maker, value: Value) -> None:
+        super().__init__(value.shape, value.dtype)
+        self._maker, self._value = maker, value
+
+    def read(self, box: Box) -> np.ndarray:
+        return self._maker.compute(self._value, box)

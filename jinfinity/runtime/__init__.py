@@ -1,0 +1,1 @@
+"""Runs schedules, with disk, host and device working at once."""

@@ -1,0 +1,124 @@
+"""Carries out one action."""
+
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jinfinity.layout import extents
+from jinfinity.memory import device as transfers
+from jinfinity.memory.slots import Slot
+from jinfinity.memory.tiers import Tiers
+from jinfinity.optim.updater import Updater
+from jinfinity.planning import actions as act
+from jinfinity.planning.actions import Buffer, Place, Ref, Register
+
+
+@dataclass(eq=False)
+class Job:
+    """One run of a schedule: what its registers hold, and in the end its results."""
+
+    registers: dict[Register, list[Any]] = field(default_factory=dict)
+    results: list[Any] | None = None
+
+
+class Performer:
+    """Safe to call from several threads, for actions that the scoreboard lets run together."""
+
+    poisons: ClassVar[bool] = False
+    """For tests: fill freed buffers with NaN, so that a late reader cannot go unnoticed."""
+
+    def __init__(self, tiers: Tiers) -> None:
+        self._tiers = tiers
+        self.updater: Updater | None = None
+
+    def perform(self, action: act.Action, job: Job) -> int:
+        """Returns the bytes that it moved between tiers."""
+        tiers = self._tiers
+        match action:
+            case act.Read(target=Buffer() as buffer):
+                tiers.nvme.read(buffer.slot, self._memory(buffer))
+                return buffer.slot.nbytes
+            case act.Write(source=Buffer() as buffer):
+                tiers.nvme.write(buffer.slot, self._memory(buffer))
+                return buffer.slot.nbytes
+            case act.Put(source=source, target=target):
+                arrays, held = self._arrays(source, job), self._arrays(target, job)
+                is_lent = isinstance(target, Register) and target.lender
+                held.clear()
+                held += (transfers.lend if is_lent else transfers.put)(arrays, tiers.device)
+                return sum(array.nbytes for array in arrays)
+            case act.Get():
+                return self._get(action, job)
+            case act.Keep():
+                self._keep(action, job)
+            case act.Run(routine=routine, inputs=inputs, outputs=outputs):
+                results = routine.executable(*(self._array(ref, job) for ref in inputs))
+                for register, result in zip(outputs, jax.block_until_ready(results), strict=True):
+                    job.registers[register] = [result]
+            case act.Return(results=results):
+                job.results = [self._array(ref, job) for ref in results]
+            case act.Free(place=Register() as register):
+                del job.registers[register]
+            case act.Free(place=Buffer() as buffer):
+                if self.poisons:
+                    self._memory(buffer).fill(0xFF)
+            case _:
+                self._optimize(action, job)
+        return 0
+
+    def _optimize(self, action: act.Action, job: Job) -> None:
+        updater = self.updater
+        assert updater is not None
+        if isinstance(action, act.Measure):
+            updater.measure(action.chunk, self._arrays(action.gradient, job), action.on_device)
+        elif isinstance(action, act.Update):
+            places = (action.gradient, action.weights, action.state)
+            gradient, weights, state = (self._arrays(x, job) if x else [] for x in places)
+            updater.update(action.chunk, gradient, weights, state, action.on_device)
+        else:
+            assert isinstance(action, act.Settle)
+            (updater.prepare if action.early else updater.settle)()
+
+    def _get(self, action: act.Get, job: Job) -> int:
+        moved = 0
+        for ref, target in zip(action.sources, self._arrays(action.target, job), strict=True):
+            if ref is None:
+                if not action.adds:
+                    target.fill(0)
+                continue
+            source = transfers.view(self._array(ref, job))
+            if action.adds:
+                with np.errstate(all="ignore"):
+                    np.add(target, source, out=target)
+            else:
+                np.copyto(target, source)
+            moved += target.nbytes
+        return moved
+
+    def _keep(self, action: act.Keep, job: Job) -> None:
+        held, entries = self._arrays(action.target, job), action.slot.entries
+        if not action.adds:
+            held[:] = [None] * len(entries)
+        for i, (ref, entry) in enumerate(zip(action.sources, entries, strict=True)):
+            if ref is not None:
+                array = self._array(ref, job)
+                held[i] = jax.block_until_ready(held[i] + array) if action.adds else array
+            elif not action.adds:
+                shape = extents(entry.window.box)
+                held[i] = jnp.zeros(shape, entry.dtype, device=self._tiers.device)
+
+    def _memory(self, buffer: Buffer) -> np.ndarray:
+        return self._tiers.pool[buffer.offset : buffer.end]
+
+    def _arrays(self, place: Place, job: Job) -> list[Any]:
+        if isinstance(place, Slot):
+            return self._tiers.arrays[place]
+        if isinstance(place, Buffer):
+            return place.slot.views(self._memory(place))
+        return job.registers.setdefault(place, [])
+
+    def _array(self, ref: Ref, job: Job) -> Any:
+        return self._arrays(ref.place, job)[ref.position]

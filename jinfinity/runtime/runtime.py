@@ -1,0 +1,143 @@
+"""Worker threads that run the actions which the scoreboard releases, one set for each lane."""
+
+import queue
+import threading
+import time
+from collections import Counter, deque
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from jinfinity.errors import Error
+from jinfinity.planning.actions import Lane, Run, Schedule
+from jinfinity.runtime.performer import Job, Performer
+from jinfinity.runtime.scoreboard import Scoreboard, Task
+from jinfinity.runtime.stats import Event
+
+_THREADS: dict[Lane, int] = {"read": 2, "write": 2, "put": 1, "get": 1, "compute": 1, "update": 1}
+_EVENTS_KEPT = 20_000
+
+
+class Runtime:
+    """Runs schedules in the order given. After a failure it runs nothing, and every wait raises.
+
+    Attributes:
+        moved: Bytes moved by each lane.
+        peak_device_bytes: The most in registers and scratch, inputs included, since it was reset.
+        peak_pool_bytes: Likewise for the pool.
+    """
+
+    def __init__(self, performer: Performer) -> None:
+        self._performer = performer
+        self._board = Scoreboard()
+        self._changed = threading.Condition()
+        self._queues = {lane: queue.SimpleQueue[Task | None]() for lane in _THREADS}
+        self._threads: list[threading.Thread] = []
+        self._events: deque[tuple[Any, float, float]] = deque(maxlen=_EVENTS_KEPT)
+        self._is_closing = False
+        self._input_bytes = 0
+        self.failure: BaseException | None = None
+        self.moved: Counter[Lane] = Counter()
+        self.peak_device_bytes = self.peak_pool_bytes = 0
+        self.compute_seconds = 0.0
+
+    def submit(self, schedule: Schedule, inputs: Sequence[Any], working_bytes: int) -> Job:
+        """Starts a schedule. Any that is still running must have the same `working_bytes`."""
+        job = Job({register: [x] for register, x in zip(schedule.inputs, inputs, strict=True)})
+        if not self._threads:
+            self._start()
+        with self._changed:
+            self._input_bytes = sum(register.nbytes for register in schedule.inputs)
+            self._board.capacity = working_bytes - self._input_bytes
+            try:
+                for action in schedule.actions:
+                    self._dispatch(self._board.submit(action, job))
+            except BaseException as error:
+                # Half a schedule would leave the state half updated.
+                self.failure = error
+                raise
+        return job
+
+    def results(self, job: Job) -> list[Any]:
+        """Waits for the job's results. Updates and writes may still be running afterwards."""
+        self._wait(lambda: job.results is not None)
+        assert job.results is not None
+        return job.results
+
+    def drain(self) -> None:
+        """Waits until nothing runs."""
+        self._wait(lambda: not self._board.unfinished)
+        # It remembers finished tasks, and through them the plans that they came from.
+        self._board = Scoreboard()
+
+    def events(self) -> tuple[Event, ...]:
+        with self._changed:
+            events = list(self._events)
+        return tuple(Event(action.lane, str(action), start, end) for action, start, end in events)
+
+    def close(self) -> None:
+        """Abandons what has not started, and waits for what has."""
+        self._is_closing = True
+        for lane, count in _THREADS.items():
+            for _ in range(count):
+                self._queues[lane].put(None)
+        for thread in self._threads:
+            if thread is not threading.current_thread():
+                thread.join()
+
+    def check(self) -> None:
+        if (failure := self.failure) is not None:
+            cause = (
+                failure if isinstance(failure, Error) else f"{type(failure).__name__}: {failure}"
+            )
+            raise Error(
+                f"{cause}\nThe engine has stopped, because its state may be half updated. "
+                "Remove the cause and start a new engine."
+            ) from failure
+
+    def _wait(self, is_over: Callable[[], bool]) -> None:
+        with self._changed:
+            self._changed.wait_for(lambda: self.failure is not None or is_over())
+        self.check()
+
+    def _start(self) -> None:
+        for lane, count in _THREADS.items():
+            for _ in range(count):
+                name = f"jinfinity-{lane}"
+                thread = threading.Thread(target=self._work, args=(lane,), name=name, daemon=True)
+                self._threads.append(thread)
+                thread.start()
+
+    def _work(self, lane: Lane) -> None:
+        while (task := self._queues[lane].get()) is not None:
+            if self.failure is not None or self._is_closing:
+                continue
+            try:
+                start = time.perf_counter()
+                moved = self._performer.perform(task.action, task.job)
+                end = time.perf_counter()
+                with self._changed:
+                    self.moved[lane] += moved
+                    self.compute_seconds += end - start if isinstance(task.action, Run) else 0
+                    self._events.append((task.action, start, end))
+                    has_results = task.job.results is not None
+                    self._dispatch(self._board.finish(task))
+                    if has_results or not self._board.unfinished:
+                        self._changed.notify_all()
+            except BaseException as error:
+                with self._changed:
+                    self.failure = self.failure or error
+                    self._changed.notify_all()
+
+    def _dispatch(self, ready: list[Task]) -> None:
+        board = self._board
+        while ready:
+            self.peak_device_bytes = max(
+                self.peak_device_bytes, board.device_bytes + self._input_bytes
+            )
+            self.peak_pool_bytes = max(self.peak_pool_bytes, board.pool_bytes)
+            task = ready.pop(0)
+            if task.action.lane is None:
+                self._performer.perform(task.action, task.job)
+                ready += board.finish(task)
+            else:
+                self._queues[task.action.lane].put(task)

@@ -1,0 +1,120 @@
+"""Decides when each action may start. It has no threads and no clock.
+
+An action waits for the earlier actions that write what it touches or read what it writes, and for
+the memory that it claims. Each memory is granted strictly in the order of submission. The oldest
+unfinished action can therefore always start, so a schedule that fits when run one action at a time
+never deadlocks, and everything else runs as far ahead as the memory allows.
+"""
+
+from collections import deque
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from typing import Any
+
+from jinfinity.planning.actions import Action, Buffer, Free, Register
+
+
+@dataclass(eq=False, slots=True)
+class Task:
+    """One submission of an action. `job` is whatever the submitter needs to run it."""
+
+    action: Action
+    job: Any
+    device_bytes: int = 0
+    buffer: Buffer | None = None
+    waiting: int = 0
+    dependents: list["Task"] = field(default_factory=list)
+    is_done: bool = False
+
+
+class Scoreboard:
+    """Tracks tasks across schedules, so one step's reads overlap the last step's writes.
+
+    Attributes:
+        capacity: The device memory that registers and scratch may take.
+        device_bytes: What started tasks hold of it, and `pool_bytes` the same for the pool.
+    """
+
+    def __init__(self) -> None:
+        self.capacity = 0
+        self.unfinished = 0
+        self.device_bytes = self.pool_bytes = 0
+        self._granted = 0
+        self._buffers: set[Buffer] = set()
+        self._device_queue: deque[Task] = deque()
+        self._pool_queue: deque[Task] = deque()
+        self._writer: dict[Hashable, Task] = {}
+        self._readers: dict[Hashable, list[Task]] = {}
+
+    def submit(self, action: Action, job: Any) -> list[Task]:
+        """Adds an action after all earlier ones, and returns the tasks that may now start."""
+        task = Task(action, job, action.scratch_bytes, waiting=1)
+        self.unfinished += 1
+        reads, writes = set(action.reads), set(action.writes)
+        if not isinstance(action, Free):
+            for place in writes - self._writer.keys():
+                if isinstance(place, Register):
+                    task.device_bytes += place.nbytes
+                elif isinstance(place, Buffer):
+                    task.buffer = place
+            reads |= {x.lender for x in reads | writes if isinstance(x, Register) and x.lender}
+
+        before = {self._writer[name] for name in reads | writes if name in self._writer}
+        for name in reads - writes:
+            readers = [reader for reader in self._readers.get(name, ()) if not reader.is_done]
+            self._readers[name] = [*readers, task]
+        for name in writes:
+            before.update(self._readers.pop(name, ()))
+            self._writer[name] = task
+        if isinstance(action, Free):
+            del self._writer[action.place]
+        for earlier in before:
+            if not earlier.is_done:
+                earlier.dependents.append(task)
+                task.waiting += 1
+
+        for claim, queue in (
+            (task.device_bytes, self._device_queue),
+            (task.buffer, self._pool_queue),
+        ):
+            if claim:
+                queue.append(task)
+                task.waiting += 1
+        return self._advance([task])
+
+    def finish(self, task: Task) -> list[Task]:
+        """Returns the tasks that may now start."""
+        action, freed = task.action, task.action.scratch_bytes
+        if isinstance(action, Free) and isinstance(action.place, Register):
+            freed += action.place.nbytes
+        elif isinstance(action, Free) and isinstance(action.place, Buffer):
+            self._buffers.remove(action.place)
+            self.pool_bytes -= action.place.slot.nbytes
+        self._granted -= freed
+        self.device_bytes -= freed
+        self.unfinished -= 1
+        dependents, task.dependents, task.job, task.is_done = task.dependents, [], None, True
+        return self._advance(dependents)
+
+    def _advance(self, unblocked: list[Task]) -> list[Task]:
+        queue = self._device_queue
+        while queue and self._granted + queue[0].device_bytes <= self.capacity:
+            self._granted += queue[0].device_bytes
+            unblocked.append(queue.popleft())
+        while self._pool_queue and self._claim(self._pool_queue[0].buffer):
+            unblocked.append(self._pool_queue.popleft())
+        ready = []
+        for task in unblocked:
+            task.waiting -= 1
+            if not task.waiting:
+                self.device_bytes += task.device_bytes
+                self.pool_bytes += task.buffer.slot.nbytes if task.buffer else 0
+                ready.append(task)
+        return ready
+
+    def _claim(self, buffer: Buffer | None) -> bool:
+        assert buffer is not None
+        if any(x.offset < buffer.end and buffer.offset < x.end for x in self._buffers):
+            return False
+        self._buffers.add(buffer)
+        return True

@@ -1,0 +1,189 @@
+"""The user's pytrees and functions as graphs, with errors for what cannot be one."""
+
+import contextlib
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+import optax
+
+from jinfinity.errors import Error
+from jinfinity.layout import LazyArray
+from jinfinity.program.graph import Graph, trace
+from jinfinity.program.optimizer import OptimizerProgram, split_optimizer
+from jinfinity.program.pieces import pieces
+
+_Abstract = jax.ShapeDtypeStruct
+
+
+@contextlib.contextmanager
+def _blaming(culprit: str) -> Iterator[None]:
+    try:
+        yield
+    except Error:
+        raise
+    except Exception as error:
+        raise Error(
+            f"{culprit} failed when traced: {type(error).__name__}: {error}\n"
+            "It must work under jax.jit; the traceback above shows where it does not."
+        ) from error
+
+
+def as_array(leaf: Any, where: str) -> Any:
+    """A leaf with a shape and a dtype."""
+    if isinstance(leaf, bool | int | float | complex):
+        leaf = np.asarray(leaf)
+    if not (hasattr(leaf, "shape") and hasattr(leaf, "dtype")):
+        raise Error(
+            f"{where} is a {type(leaf).__name__}. Every leaf must be an array or a lazy one."
+        )
+    return leaf
+
+
+def abstract(leaf: Any) -> _Abstract:
+    dtype = jax.dtypes.canonicalize_dtype(leaf.dtype, allow_extended_dtype=True)
+    return _Abstract(tuple(leaf.shape), dtype)
+
+
+class Weights:
+    """The `params` argument: a pytree of arrays or lazy arrays, or a function that returns one."""
+
+    def __init__(self, params: Any) -> None:
+        self._init: Graph | None = None
+        self._arrays: list[Any] = []
+        if callable(params) and jax.tree_util.all_leaves([params]):
+            with _blaming("The params function"):
+                self._init, self.tree = trace(params)
+            self.types = [value.abstract() for value in self._init.outputs]
+        else:
+            paths, self.tree = jax.tree.flatten_with_path(params)
+            self._arrays = [as_array(x, f"params{jax.tree_util.keystr(path)}") for path, x in paths]
+            self.types = list(map(abstract, self._arrays))
+        for path, leaf in jax.tree.flatten_with_path(self.abstract())[0]:
+            if jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key):
+                raise Error(
+                    f"params{jax.tree_util.keystr(path)} is a random key. Keep keys out of params "
+                    "(in NNX, split by nnx.Param) and pass them to step after the batch."
+                )
+
+    def abstract(self) -> Any:
+        return jax.tree.unflatten(self.tree, self.types)
+
+    def sources(self, device: Any, room: int) -> Sequence[LazyArray]:
+        """The first contents of each leaf."""
+        if any(not hasattr(leaf, "__getitem__") for leaf in self._arrays):
+            raise Error("params holds shapes with no values. Pass arrays, or a function for them.")
+        return self._arrays if self._init is None else pieces(self._init, (), device, room)
+
+    def forget(self) -> None:
+        """Lets go of the caller's arrays."""
+        self._init, self._arrays = None, []
+
+
+@dataclass(frozen=True)
+class Arguments:
+    """A call's arguments. Arrays and numbers are traced; flags, strings and the like are fixed.
+
+    Attributes:
+        signature: Equal for calls that can share a plan.
+    """
+
+    arrays: list[Any]
+    types: list[_Abstract]
+    signature: Hashable
+    rebuild: Callable[[Sequence[Any]], Any]
+
+
+def arguments(args: tuple[Any, ...]) -> Arguments:
+    leaves, tree = jax.tree.flatten(args)
+    fixed, arrays, types = {}, [], []
+    for index, leaf in enumerate(leaves):
+        if hasattr(leaf, "dtype") and hasattr(leaf, "shape"):
+            type_ = abstract(leaf)
+            types.append(
+                _Abstract(type_.shape, type_.dtype, weak_type=getattr(leaf, "weak_type", False))
+            )
+        elif isinstance(leaf, int | float | complex) and not isinstance(leaf, bool):
+            types.append(_Abstract((), jax.numpy.result_type(leaf), weak_type=True))
+        else:
+            fixed[index] = leaf
+            continue
+        arrays.append(
+            leaf if isinstance(leaf, jax.Array | _Abstract) else np.asarray(leaf, types[-1].dtype)
+        )
+    count = len(leaves)
+
+    def rebuild(values: Sequence[Any]) -> Any:
+        traced = iter(values)
+        return jax.tree.unflatten(
+            tree, [fixed[i] if i in fixed else next(traced) for i in range(count)]
+        )
+
+    return Arguments(arrays, types, (tree, tuple(types), tuple(fixed.items())), rebuild)
+
+
+def trace_function(fn: Callable[..., Any], weights: Weights, args: Arguments) -> tuple[Graph, Any]:
+    """The graph of `fn(params, *args)`, and the structure of its result."""
+    with _blaming("The function"):
+        return trace(
+            lambda params, xs: fn(params, *args.rebuild(xs)), weights.abstract(), args.types
+        )
+
+
+def trace_loss(
+    loss_fn: Callable[..., Any], weights: Weights, args: Arguments, has_aux: bool
+) -> tuple[Graph, Any]:
+    """The graph from the weights and arguments to the loss and aux, and the structure of the pair."""
+
+    def checked(params: Any, xs: Sequence[Any]) -> tuple[Any, Any]:
+        result = loss_fn(params, *args.rebuild(xs))
+        is_pair = isinstance(result, tuple | list) and len(result) == 2
+        if has_aux and not is_pair:
+            raise Error("has_aux=True, but loss_fn did not return a pair. Return (loss, aux).")
+        loss, aux = result if has_aux else (result, None)
+        if not isinstance(loss, jax.Array | np.ndarray | np.generic | float):
+            way = "pass has_aux=True" if is_pair and not has_aux else "put the rest in aux"
+            raise Error(
+                f"The loss must be a scalar, but loss_fn returned a {type(loss).__name__}. "
+                f"Return the loss alone, or {way}."
+            )
+        loss = jax.numpy.asarray(loss)
+        if loss.shape or not jax.dtypes.issubdtype(loss.dtype, np.floating):
+            raise Error(
+                f"The loss must be a floating-point scalar, but loss_fn returned {loss.dtype}"
+                f"{list(loss.shape)}. Reduce it, for example with .mean()."
+            )
+        return loss, aux
+
+    with _blaming("loss_fn"):
+        return trace(checked, weights.abstract(), args.types)
+
+
+def trace_optimizer(optimizer: optax.GradientTransformation, weights: Weights) -> OptimizerProgram:
+    if not (callable(getattr(optimizer, "init", None)) and hasattr(optimizer, "update")):
+        raise Error(
+            f"optimizer is a {type(optimizer).__name__}. Pass an optax transformation, such as "
+            "optax.adamw(3e-4)."
+        )
+    with _blaming("The optimizer"):
+        return split_optimizer(optimizer, weights.abstract())
+
+
+def adopted_state(opt_state: Any, optimizer: OptimizerProgram) -> list[LazyArray]:
+    """The leaves of a state that the caller brings, checked against what the optimizer makes."""
+    paths, tree = jax.tree.flatten_with_path(opt_state)
+    remedy = "Pass the state of this optimizer on these params, or None to start afresh."
+    if tree != optimizer.state_tree:
+        raise Error(f"opt_state does not have the structure of optimizer.init(params). {remedy}")
+    leaves = []
+    for (path, leaf), wanted in zip(paths, optimizer.init.outputs, strict=True):
+        name = f"opt_state{jax.tree_util.keystr(path)}"
+        leaves.append(as_array(leaf, name))
+        if ((found := abstract(leaves[-1])).shape, found.dtype) != (wanted.shape, wanted.dtype):
+            raise Error(
+                f"{name} is {found.dtype}{list(found.shape)}, but the optimizer makes "
+                f"{wanted.dtype}{list(wanted.shape)}. {remedy}"
+            )
+    return leaves

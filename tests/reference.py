@@ -1,0 +1,107 @@
+"""The independent answer: plain `jax.value_and_grad` and optax, with everything resident."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+import optax
+
+import jinfinity as ji
+
+
+@dataclasses.dataclass
+class Problem:
+    """`init()` gives the params, and `arguments(step)` the batch and the rest."""
+
+    loss_fn: Callable
+    init: Callable
+    arguments: Callable
+    has_aux: bool = False
+
+    @property
+    def weight_bytes(self):
+        return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(jax.eval_shape(self.init)))
+
+
+@dataclasses.dataclass
+class Outcome:
+    losses: list
+    auxes: list
+    params: Any
+    opt_state: Any
+    stats: Any = None
+
+
+def adamw(*, clip=False):
+    # The default eps would magnify rounding in gradients that should be zero.
+    optimizer = optax.adamw(optax.linear_schedule(1e-2, 1e-3, 5), eps=1e-4, weight_decay=0.1)
+    return optax.chain(optax.clip_by_global_norm(0.05), optimizer) if clip else optimizer
+
+
+def to_numpy(tree):
+    return jax.tree.map(np.asarray, tree)
+
+
+def resident(problem, optimizer, steps):
+    @jax.jit
+    def step(params, state, args):
+        result, grads = jax.value_and_grad(problem.loss_fn, has_aux=problem.has_aux)(params, *args)
+        updates, state = optimizer.update(grads, state, params)
+        return optax.apply_updates(params, updates), state, result
+
+    params = jax.jit(problem.init)()
+    state, losses, auxes = optimizer.init(params), [], []
+    for index in range(steps):
+        params, state, result = step(params, state, problem.arguments(index))
+        loss, aux = result if problem.has_aux else (result, None)
+        losses.append(float(loss))
+        auxes.append(to_numpy(aux))
+    return Outcome(losses, auxes, to_numpy(params), to_numpy(state))
+
+
+def streamed(problem, optimizer, steps, **settings):
+    config = ji.Config(**settings)
+    with ji.Engine(problem.loss_fn, problem.init, optimizer, config, has_aux=problem.has_aux) as e:
+        results = [e.step(*problem.arguments(index)) for index in range(steps)]
+        losses, auxes = [float(x.loss) for x in results], [to_numpy(x.aux) for x in results]
+        return Outcome(losses, auxes, to_numpy(e.params), to_numpy(e.opt_state), e.stats())
+
+
+def assert_close(actual, expected, atol=1e-5):
+    assert jax.tree.structure(actual) == jax.tree.structure(expected)
+    for (path, a), b in zip(
+        jax.tree.leaves_with_path(actual), jax.tree.leaves(expected), strict=True
+    ):
+        assert np.asarray(a).dtype == np.asarray(b).dtype, path
+        np.testing.assert_allclose(a, b, 1e-5, atol, equal_nan=False, err_msg=str(path))
+
+
+def assert_same_run(actual, expected):
+    assert_close(actual.losses, expected.losses)
+    assert_close(actual.auxes, expected.auxes)
+    assert_close(actual.params, expected.params)
+    assert_close(actual.opt_state, expected.opt_state)
+
+
+def assert_same_bits(actual, expected):
+    assert jax.tree.structure(actual) == jax.tree.structure(expected)
+    for (path, a), b in zip(
+        jax.tree.leaves_with_path(actual), jax.tree.leaves(expected), strict=True
+    ):
+        assert np.asarray(a).tobytes() == np.asarray(b).tobytes(), path
+
+
+def recorder():
+    """An optimizer that leaves the weights alone, and whose state is the last gradient."""
+    return optax.chain(optax.trace(0.0), optax.set_to_zero())
+
+
+def assert_same_gradients(actual, expected):
+    """Promise 1: within 1e-5 of the global norm."""
+    actual, expected = (
+        np.concatenate([x.ravel() for x in jax.tree.leaves(t)]) for t in (actual, expected)
+    )
+    assert 0 < np.linalg.norm(expected) < np.inf
+    assert np.linalg.norm(actual - expected) <= 1e-5 * np.linalg.norm(expected)
