@@ -1,0 +1,1 @@
+"""Weights on disk, in formats that other tools read."""

@@ -1,0 +1,235 @@
+"""Safetensors files, read and written a block at a time.
+
+A file is the length of its header in 8 bytes, the header in JSON, and the tensors' bytes. The
+`safetensors` package maps the file to read it and takes whole arrays to write it. Either would
+count against the memory budget, so this module uses plain reads and writes.
+"""
+
+import json
+import math
+import os
+import uuid
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import jax.numpy as jnp
+import numpy as np
+
+from jinfinity import layout
+from jinfinity.errors import Error
+from jinfinity.sizes import MiB
+
+BLOCK_BYTES = 4 * MiB
+
+_MAX_HEADER_BYTES = 100_000_000  # The format's own limit.
+_DTYPES: dict[str, np.dtype] = {
+    "BOOL": np.dtype(bool),
+    "BF16": np.dtype(jnp.bfloat16),
+    **{f"F{bits}": np.dtype(f"<f{bits // 8}") for bits in (16, 32, 64)},
+    **{f"I{bits}": np.dtype(f"<i{bits // 8}") for bits in (8, 16, 32, 64)},
+    **{f"U{bits}": np.dtype(f"<u{bits // 8}") for bits in (8, 16, 32, 64)},
+}
+_CODES = {dtype: code for code, dtype in _DTYPES.items()}
+
+
+@dataclass(frozen=True)
+class _File:
+    """A file as it was when its header was read. It holds no descriptor, so it can be copied."""
+
+    path: Path
+    size: int
+    modified_ns: int
+
+    def read_into(self, target: np.ndarray, offset: int) -> None:
+        rest = target.reshape(-1).view(np.uint8).data
+        try:
+            with self.path.open("rb", buffering=0) as file:
+                while rest and (count := os.preadv(file.fileno(), [rest], offset)):
+                    rest, offset = rest[count:], offset + count
+                status = os.fstat(file.fileno())
+        except OSError as error:
+            raise _unreadable(self.path, error) from error
+        if rest or (status.st_size, status.st_mtime_ns) != (self.size, self.modified_ns):
+            raise Error(f"{self.path} changed after it was opened. Load it again.")
+
+
+class StoredTensor(layout.BoxedArray):
+    """A tensor that stays in its file until a part of it is asked for."""
+
+    def __init__(
+        self, file: _File, offset: int, shape: layout.Shape, stored: np.dtype, dtype: Any
+    ) -> None:
+        super().__init__(shape, dtype)
+        self._file, self._offset, self._stored = file, offset, stored
+
+    def astype(self, dtype: Any) -> "StoredTensor":
+        """The same tensor, converted as it is read."""
+        return StoredTensor(self._file, self._offset, self.shape, self._stored, dtype)
+
+    def read(self, box: layout.Box) -> np.ndarray:
+        result = np.empty(layout.extents(box), self.dtype)
+        # Whole rows are contiguous in the file: one long read is faster than one for each row.
+        rows = (*box[:1], *layout.whole(self.shape[1:]))
+        for block in layout.blocks(rows, BLOCK_BYTES // self._stored.itemsize):
+            if (wanted := layout.intersect(block, box)) is None:
+                continue
+            first = sum(
+                start * math.prod(self.shape[axis + 1 :]) for axis, (start, _) in enumerate(block)
+            )
+            staged = np.empty(layout.extents(block), self._stored)
+            self._file.read_into(staged, self._offset + first * self._stored.itemsize)
+            part = staged[layout.slices(layout.within(wanted, block))]
+            result[layout.slices(layout.within(wanted, box))] = part
+        return result
+
+
+def read_file(path: Path) -> dict[str, StoredTensor]:
+    """The tensors of one file. Only the header is read, and checked against the file's size."""
+    try:
+        with path.open("rb") as stream:
+            status = os.fstat(stream.fileno())
+            length = int.from_bytes(stream.read(8), "little")
+            if length > min(status.st_size - 8, _MAX_HEADER_BYTES):
+                raise _damaged(path, "it has no whole header (is it a Git LFS pointer?)")
+            header = stream.read(length)
+    except OSError as error:
+        raise _unreadable(path, error) from error
+
+    file = _File(path.absolute(), status.st_size, status.st_mtime_ns)
+    tensors, end = {}, 0
+    for start, stop, shape, code, name in _entries(header, path):
+        if code not in _DTYPES:
+            raise Error(
+                f"{name} in {path} has type {code}, which is not supported. "
+                "Use a checkpoint in BF16, F16 or F32."
+            )
+        dtype = _DTYPES[code]
+        if (start, stop) != (end, end + math.prod(shape) * dtype.itemsize):
+            raise _damaged(path, f"the offsets of {name} do not match its shape and position")
+        tensors[name] = StoredTensor(file, 8 + length + start, shape, dtype, dtype)
+        end = stop
+    if (expected := 8 + length + end) != status.st_size:
+        raise _damaged(path, f"it has {status.st_size} bytes, and its header describes {expected}")
+    return tensors
+
+
+def read_shards(index: Path, locate: Callable[[str], Path]) -> dict[str, StoredTensor]:
+    """The tensors of the files that `index` lists. `locate` gives the path of a file's name."""
+    try:
+        homes = dict(json.loads(index.read_bytes())["weight_map"])
+        shards = sorted(set(homes.values()))
+        outside = [shard for shard in shards if Path(shard).name != shard]
+    except OSError as error:
+        raise _unreadable(index, error) from error
+    except (ValueError, KeyError, TypeError) as error:
+        raise _damaged(index, "it is not JSON with a weight_map of file names") from error
+    if outside:
+        raise _damaged(index, f"it names {outside[0]}, which is outside its folder")
+
+    tensors: dict[str, StoredTensor] = {}
+    for shard in shards:
+        found = read_file(locate(shard))
+        listed = {name for name, home in homes.items() if home == shard}
+        if disputed := listed ^ found.keys():
+            raise _damaged(index, f"it and {shard} disagree on where {min(disputed)} is")
+        tensors |= found
+    return tensors
+
+
+def write_file(path: Path, tensors: Mapping[str, layout.LazyArray]) -> None:
+    """Writes `tensors` durably, holding one block at a time. `path` appears whole or not at all."""
+    # Widest types first, so that every tensor is aligned for readers that map the file.
+    ordered = sorted(tensors.items(), key=lambda item: -np.dtype(item[1].dtype).itemsize)
+    header = _header(ordered)
+    partial = partial_path(path)
+    try:
+        with partial.open("xb") as stream:
+            stream.write(len(header).to_bytes(8, "little") + header)
+            for _, tensor in ordered:
+                _write_tensor(stream, tensor)
+        publish(partial, path)
+    except OSError as error:
+        raise unwritable(path, error) from error
+    finally:
+        if partial.exists():
+            partial.unlink()
+
+
+def partial_path(path: Path) -> Path:
+    """A name beside `path` to write under, so that renaming it stays on one file system."""
+    return path.with_name(f"{path.name}.{uuid.uuid4().hex[:8]}.partial")
+
+
+def publish(partial: Path, path: Path) -> None:
+    """Renames a finished file or folder, in an order that survives a power cut."""
+    for written in (*partial.rglob("*"), partial):
+        _sync(written)
+    partial.replace(path)
+    _sync(path.parent)
+
+
+def unwritable(path: Path, error: OSError) -> Error:
+    return Error(
+        f"Cannot write {path}: {error.strerror or error}. "
+        "Choose a writable folder on a disk with enough room."
+    )
+
+
+def _entries(header: bytes, path: Path) -> list[tuple[int, int, layout.Shape, str, str]]:
+    """Each tensor's start, stop, shape, type and name, in the order of the file."""
+    entries = []
+    try:
+        for name, entry in json.loads(header).items():
+            if name != "__metadata__":
+                (start, stop), shape = entry["data_offsets"], tuple(entry["shape"])
+                if any(type(count) is not int or count < 0 for count in (start, stop, *shape)):
+                    raise _damaged(path, f"the shape or offsets of {name} are not counts")
+                entries.append((start, stop, shape, str(entry["dtype"]), name))
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise _damaged(path, "its header is not a safetensors header") from error
+    return sorted(entries)
+
+
+def _header(tensors: list[tuple[str, layout.LazyArray]]) -> bytes:
+    # transformers refuses a file that does not name a framework it knows.
+    entries: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+    end = 0
+    for name, tensor in tensors:
+        if (dtype := np.dtype(tensor.dtype)) not in _CODES:
+            raise Error(f"{name} has type {dtype}, which cannot be written. Cast it to float32.")
+        start, end = end, end + math.prod(tensor.shape) * dtype.itemsize
+        entries[name] = {
+            "dtype": _CODES[dtype],
+            "shape": tensor.shape,
+            "data_offsets": (start, end),
+        }
+    header = json.dumps(entries, separators=(",", ":")).encode()
+    return header + b" " * (-len(header) % 8)
+
+
+def _write_tensor(stream: BinaryIO, tensor: layout.LazyArray) -> None:
+    dtype = np.dtype(tensor.dtype)
+    for block in layout.blocks(layout.whole(tensor.shape), BLOCK_BYTES // dtype.itemsize):
+        values = np.ascontiguousarray(tensor[layout.slices(block)], dtype)
+        stream.write(values.reshape(-1).view(np.uint8).data)
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def _damaged(path: Path, reason: str) -> Error:
+    return Error(f"{path} is damaged or incomplete: {reason}. Download or copy it again.")
+
+
+def _unreadable(path: Path, error: OSError) -> Error:
+    return Error(
+        f"Cannot read {path}: {error.strerror or error}. "
+        "Keep the checkpoint in place and readable while it is in use."
+    )
