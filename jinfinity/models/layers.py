@@ -1,0 +1,118 @@
+"""What the models share. Weights have PyTorch's names and shapes, so no file needs a transpose."""
+
+from typing import ClassVar
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from jinfinity.errors import Error
+from jinfinity.losses import cross_entropy
+
+# Query blocks skip the masked half of the scores, but each one adds to the time to compile.
+_QUERY_BLOCK = 256
+_MAX_QUERY_BLOCKS = 4
+
+
+class CausalLM(nnx.Module):
+    """A next-token model: a trunk that gives hidden states, and a table that scores them."""
+
+    embedding_name: ClassVar[str]
+    """The embedding's tensor in a checkpoint. Its first component names the trunk."""
+    buffer_suffixes: ClassVar[tuple[str, ...]]
+    """Tensors that older checkpoints hold, but that follow from the configuration."""
+
+    vocab_size: int
+    context_length: int
+
+    def hidden(self, tokens: jax.Array) -> jax.Array:
+        """Final hidden states, `[batch, seq, features]`."""
+        raise NotImplementedError
+
+    def head(self) -> jax.Array:
+        """The output table, `[vocabulary, features]`."""
+        raise NotImplementedError
+
+    def __call__(self, tokens: jax.Array) -> jax.Array:
+        """Logits `[batch, seq, vocabulary]` for tokens `[batch, seq]`."""
+        self._check(tokens, targets=0)
+        return project(self.hidden(tokens), self.head())
+
+    def loss(self, tokens: jax.Array) -> jax.Array:
+        """The mean next-token loss of tokens `[batch, seq + 1]`, without the whole logits."""
+        self._check(tokens, targets=1)
+        return cross_entropy(self.hidden(tokens[:, :-1]), self.head(), tokens[:, 1:]).mean()
+
+    def _check(self, tokens: jax.Array, targets: int) -> None:
+        if tokens.ndim != 2 or not jnp.issubdtype(tokens.dtype, jnp.integer):
+            raise Error(
+                f"The model got {tokens.dtype} tokens of shape {tokens.shape}. "
+                "Pass integers of shape [batch, length]."
+            )
+        if not 1 <= tokens.shape[1] - targets <= self.context_length:
+            raise Error(
+                f"The model got rows of {tokens.shape[1]} tokens, and its context is "
+                f"{self.context_length}. Pass {1 + targets} to {self.context_length + targets}."
+            )
+
+
+class Table(nnx.Module):
+    """One row for each token or position."""
+
+    def __init__(self, rows: int, features: int, std: float, rngs: nnx.Rngs) -> None:
+        self.weight = normal((rows, features), std, rngs)
+
+    def __call__(self, indices: jax.Array) -> jax.Array:
+        return jnp.take(self.weight[...], indices, axis=0)
+
+
+def normal(shape: tuple[int, ...], std: float, rngs: nnx.Rngs) -> nnx.Param:
+    return nnx.Param(std * jax.random.normal(rngs.params(), shape, jnp.float32))
+
+
+def constant(features: int, value: float) -> nnx.Param:
+    return nnx.Param(jnp.full(features, value, jnp.float32))
+
+
+def project(x: jax.Array, weight: jax.Array) -> jax.Array:
+    """`x @ weight.T`, with no transpose for XLA to materialize."""
+    return jax.lax.dot_general(x, weight, (((x.ndim - 1,), (1,)), ((), ())))
+
+
+def causal_attention(queries: jax.Array, keys: jax.Array, values: jax.Array) -> jax.Array:
+    """Attention over `[batch, seq, heads, width]`. Queries may have a multiple of the keys' heads.
+
+    One key head is visited at a time and its scores are recomputed in the backward pass. On the
+    CPU that is faster than all heads at once, and needs a fraction of the temporaries.
+    """
+    batch, length, heads, width = keys.shape
+    grouped = (queries * width**-0.5).reshape(batch, length, heads, -1, width)
+    by_head = (
+        grouped.transpose(2, 0, 3, 1, 4),
+        keys.transpose(2, 0, 1, 3),
+        values.transpose(2, 0, 1, 3),
+    )
+    return jax.lax.map(_attend, by_head).transpose(1, 3, 0, 2, 4).reshape(queries.shape)
+
+
+@jax.checkpoint
+def _attend(head: tuple[jax.Array, jax.Array, jax.Array]) -> jax.Array:
+    queries, keys, values = head
+    length = keys.shape[1]
+    size = max(_QUERY_BLOCK, -(-length // _MAX_QUERY_BLOCKS))
+    blocks = []
+    for start in range(0, length, size):
+        stop = min(start + size, length)
+        scores = jnp.einsum(
+            "bgqd,bkd->bgqk",
+            queries[:, :, start:stop],
+            keys[:, :stop],
+            preferred_element_type=jnp.float32,
+        )
+        visible = jnp.arange(start, stop)[:, None] >= jnp.arange(stop)[None, :]
+        scores = jnp.where(visible[None, None], scores, -jnp.inf)
+        weights = jnp.exp(scores - jax.lax.stop_gradient(scores.max(-1, keepdims=True)))
+        mixed = jnp.einsum("bgqk,bkd->bgqd", weights.astype(values.dtype), values[:, :stop])
+        # Dividing the result instead of the weights saves a pass over the scores.
+        blocks.append((mixed / weights.sum(-1, keepdims=True)).astype(values.dtype))
+    return jnp.concatenate(blocks, axis=2)

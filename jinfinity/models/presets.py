@@ -1,0 +1,55 @@
+"""Models to train from random weights. They read bytes, so they need no download."""
+
+import json
+from typing import Any
+
+from jinfinity.models.export import TOKENIZER_FILE
+
+_COMMON = {"vocab_size": 256, "bos_token_id": None, "eos_token_id": None}
+
+PRESETS: dict[str, dict[str, Any]] = {
+    "tiny": {
+        "model_type": "llama",
+        "architectures": ["LlamaForCausalLM"],
+        "hidden_size": 192,
+        "intermediate_size": 512,
+        "num_hidden_layers": 4,
+        "num_attention_heads": 6,
+        "num_key_value_heads": 2,
+        "max_position_embeddings": 1024,
+        "tie_word_embeddings": True,
+        **_COMMON,
+    },
+    "small": {
+        "model_type": "gpt2",
+        "architectures": ["GPT2LMHeadModel"],
+        "n_embd": 768,
+        "n_layer": 12,
+        "n_head": 12,
+        "n_positions": 1024,
+        "attn_pdrop": 0.0,
+        "embd_pdrop": 0.0,
+        "resid_pdrop": 0.0,
+        **_COMMON,
+    },
+}
+
+
+def byte_tokenizer() -> dict[str, bytes]:
+    """The files of a tokenizer whose tokens are the bytes of UTF-8."""
+    vocab = {f"<0x{byte:02X}>": byte for byte in range(256)}
+    tokenizer = {
+        "version": "1.0",
+        "added_tokens": [],
+        # No character is in the vocabulary, so each one falls back to its bytes.
+        "model": {"type": "BPE", "vocab": vocab, "merges": [], "byte_fallback": True},
+        "decoder": {"type": "Sequence", "decoders": [{"type": "ByteFallback"}, {"type": "Fuse"}]},
+    }
+    config = {
+        "tokenizer_class": "PreTrainedTokenizerFast",
+        "model_input_names": ["input_ids", "attention_mask"],
+    }
+    return {
+        TOKENIZER_FILE: json.dumps(tokenizer).encode(),
+        "tokenizer_config.json": json.dumps(config).encode(),
+    }
