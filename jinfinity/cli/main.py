@@ -1,0 +1,67 @@
+"""The entry point: picks the command, and turns users' errors into messages and exit codes."""
+
+import importlib.metadata
+import io
+import signal
+import sys
+from collections.abc import Sequence
+
+from jinfinity.cli import settings
+from jinfinity.errors import Error
+
+_USAGE = """\
+usage: jinfinity train [key=value ...]
+       jinfinity --help | --version
+
+Trains a language model whose weights and optimizer state need not fit in memory. Writes
+metrics.jsonl, and at the end a model folder that transformers loads, to the workdir.
+
+  jinfinity train
+      A demo that needs no download: a small model, with its state on disk.
+
+  jinfinity train model=HuggingFaceTB/SmolLM2-135M data=notes.txt batch_size=2 seq_len=256 \\
+      engine.nvme_dir=swap engine.device_memory=400MiB engine.host_memory=300MiB
+      Fine-tunes a checkpoint on your text, within those budgets.
+"""
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Runs a command and returns its exit code."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # A path that the terminal cannot spell must not end a run.
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        return _run(sys.argv[1:] if arguments is None else arguments)
+    except Error as error:
+        print(f"jinfinity: error: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        print("jinfinity: interrupted.", file=sys.stderr)
+        return 128 + signal.SIGINT
+    except BrokenPipeError:
+        return 128 + signal.SIGPIPE
+
+
+def _run(arguments: Sequence[str]) -> int:
+    if not arguments or {"-h", "--help"} & set(arguments):
+        print(f"{_USAGE}\n{settings.describe()}")
+        return 0
+    if "--version" in arguments:
+        print(f"jinfinity {_version()}")
+        return 0
+    command, *assignments = arguments
+    if command != "train":
+        raise Error(f"{command!r} is not a command. Run: jinfinity train [key=value ...]")
+    chosen = settings.parse(assignments)
+
+    # Help and mistyped keys should not wait for Flax, grain and tokenizers to load.
+    from jinfinity.cli.train import train
+
+    return train(chosen)
+
+
+def _version() -> str:
+    try:
+        return importlib.metadata.version("jinfinity")
+    except importlib.metadata.PackageNotFoundError:
+        return "(not installed; running from source)"

@@ -1,0 +1,110 @@
+"""A run's folder: its metrics, its scratch file and a fresh name for its weights."""
+
+import contextlib
+import fcntl
+import itertools
+import json
+import math
+import shutil
+import tempfile
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Any
+
+from jinfinity.checkpoint.safetensors import unwritable
+from jinfinity.cli.settings import DEMO_SWAP
+from jinfinity.errors import Error
+from jinfinity.sizes import format_size
+
+METRICS_FILE = "metrics.jsonl"
+
+
+@dataclass(frozen=True)
+class Workdir:
+    """One run's hold on a folder. Earlier runs' metrics and weights stay as they are.
+
+    Attributes:
+        run: 1 for the first run in this folder, and so on.
+        scratch: A file with no name, so that even a killed run leaves nothing of it.
+    """
+
+    path: Path
+    run: int
+    metrics: IO[bytes]
+    scratch: IO[bytes]
+
+    @property
+    def model_folder(self) -> Path:
+        return _model_folder(self.path, self.run)
+
+    def require_room(self, weight_bytes: int) -> None:
+        if (free := shutil.disk_usage(self.path).free) < weight_bytes:
+            raise Error(
+                f"The trained weights need {format_size(weight_bytes)}, but {self.path} has "
+                f"{format_size(free)} free. Make room, or set workdir to a larger disk."
+            )
+
+    def log(self, record: Mapping[str, Any]) -> None:
+        """Appends one line of JSON, which has no NaN or infinity: they become null."""
+        finite = {
+            key: None if isinstance(value, float) and not math.isfinite(value) else value
+            for key, value in record.items()
+        }
+        line = json.dumps({**finite, "run": self.run}).encode() + b"\n"
+        try:
+            while line:
+                line = line[self.metrics.write(line) :]
+        except OSError as error:
+            raise unwritable(self.path / METRICS_FILE, error) from error
+
+
+@contextlib.contextmanager
+def open_workdir(path: Path) -> Iterator[Workdir]:
+    """Creates and locks `path`. A run that ends before its first step leaves nothing behind."""
+    with contextlib.ExitStack() as stack:
+        try:
+            for folder in reversed((path / DEMO_SWAP, path, *path.parents)):
+                if not folder.exists():
+                    stack.callback(_remove_if_empty, folder)
+            path.mkdir(parents=True, exist_ok=True)
+            metrics = stack.enter_context((path / METRICS_FILE).open("ab", buffering=0))
+            fcntl.flock(metrics, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            stack.callback(_remove_if_empty, path / METRICS_FILE)
+            scratch = stack.enter_context(tempfile.TemporaryFile(dir=path))
+            last_run, whole = _read_history(path / METRICS_FILE)
+            if not whole:
+                metrics.write(b"\n")
+        except BlockingIOError as error:
+            raise Error(
+                f"Another run is using {path}. Wait for it, or choose another workdir."
+            ) from error
+        except OSError as error:
+            raise Error(
+                f"Cannot write to the workdir {path}: {error.strerror}. "
+                "Set workdir to a folder that you can create and write."
+            ) from error
+        run = next(n for n in itertools.count(last_run + 1) if not _model_folder(path, n).exists())
+        yield Workdir(path, run, metrics, scratch)
+
+
+def _model_folder(path: Path, run: int) -> Path:
+    return path / ("model" if run == 1 else f"model-{run}")
+
+
+def _read_history(metrics: Path) -> tuple[int, bool]:
+    """The last run that logged a step, and whether the last line is whole."""
+    run, line = 0, b"\n"
+    with metrics.open("rb") as stream:
+        for line in stream:
+            with contextlib.suppress(ValueError, KeyError, TypeError):
+                run = int(json.loads(line)["run"])
+    return run, line.endswith(b"\n")
+
+
+def _remove_if_empty(path: Path) -> None:
+    with contextlib.suppress(OSError):
+        if path.is_dir():
+            path.rmdir()
+        elif path.name == METRICS_FILE and path.stat().st_size == 0:
+            path.unlink()

@@ -1,0 +1,240 @@
+"""The `jinfinity` command, as a user runs it."""
+
+import dataclasses
+import json
+import os
+import pty
+import select
+import signal
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import jax
+import numpy as np
+import optax
+import pytest
+from flax import nnx
+from safetensors import numpy as reference
+
+import jinfinity
+from jinfinity.cli import data, settings, workdir
+from jinfinity.cli.main import main
+from jinfinity.errors import Error
+from jinfinity.models import export, from_pretrained, presets, pretrained, sources
+from jinfinity.models.options import Options
+
+NOTES = "Some notes on cafés, [bold]brackets[/oops] and nothing else.\n" * 3
+MICRO = presets.PRESETS["small"] | {"n_embd": 16, "n_layer": 1, "n_head": 2, "n_positions": 32}
+COMMAND = [sys.executable, "-m", "jinfinity", "train"]
+# The subprocesses run in other folders, and must find the package that this process found.
+ENVIRONMENT = os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
+
+
+@pytest.fixture(scope="module")
+def micro(tmp_path_factory):
+    folder, options = tmp_path_factory.mktemp("models") / "micro", Options(MICRO, "micro")
+    params = nnx.state(pretrained.build(options, seed=0))
+    export.write_folder(folder, params, options, presets.byte_tokenizer())
+    return folder
+
+
+@pytest.fixture
+def job(micro, tmp_path, monkeypatch):
+    """The keys of a small run, in a current directory that holds only its text."""
+    monkeypatch.chdir(tmp_path)
+    Path("notes.txt").write_text(NOTES, encoding="utf-8")
+    return [f"model={micro}", "data=notes.txt", "batch_size=2", "seq_len=16", "workdir=out"]
+
+
+def metrics(folder="out"):
+    def refuse(constant):
+        raise ValueError(f"{constant} is not JSON")
+
+    lines = Path(folder, "metrics.jsonl").read_text().splitlines()
+    return [json.loads(line, parse_constant=refuse) for line in lines]
+
+
+def test_help_lists_every_key(capsys):
+    assert main(["train", "--help"]) == 0
+    output = capsys.readouterr().out
+    keys = [f"engine.{field.name}" for field in dataclasses.fields(jinfinity.Config)]
+    keys += [field.name for field in dataclasses.fields(settings.Settings)]
+    assert [key for key in keys if f"\n  {key}" not in output] == []
+    assert ", ".join(presets.PRESETS) in output
+    assert main(["--version"]) == 0
+    assert capsys.readouterr().out.startswith("jinfinity ")
+    assert main(["trian"]) == 1
+    assert "jinfinity train" in capsys.readouterr().err
+
+
+def test_only_the_demo_forces_tiers_and_keys_override_it():
+    chosen = settings.parse(["workdir=a=b", "engine.micro_batches=2", "engine.host_memory=1 GB"])
+    assert chosen.engine.nvme_dir == Path("a=b/swap")
+    assert (chosen.engine.param_tier, chosen.engine.optimizer_tier) == ("nvme", "nvme")
+    assert (chosen.engine.micro_batches, chosen.engine.host_memory) == (2, "1 GB")
+    assert settings.parse(["model=tiny"]).engine == jinfinity.Config()
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ("stepz=3", "Did you mean steps="),
+        ("--batch-size=3", "Did you mean batch_size="),
+        ("engine.host_memroy=1GiB", "Did you mean engine.host_memory="),
+        ("nvme_dir=swap", "Did you mean engine.nvme_dir="),
+        ("config.py", "not of the form key=value"),
+        ("steps=", "steps has no value"),
+        ("steps=0", "an integer from 1 up"),
+        ("batch_size=two", "batch_size='two'"),
+        ("learning_rate=nan", "learning_rate='nan'"),
+        ("seed=-1", "seed='-1'"),
+        ("seq_len=33", "Set seq_len to 32 or less"),
+        ("model=./absent", "is not a folder"),
+        ("model=notes.txt", "is not a folder"),
+        ("data=[red]absent.txt", "Cannot read [red]absent.txt"),
+        ("workdir=notes.txt/out", "Cannot write to the workdir"),
+        ("workdir=scheme://place", "a path on a local disk"),
+        ("engine.device_memory=lots", "is not a size"),
+        ("engine.param_tier=nvme", "Set nvme_dir"),
+        ("engine.device_memory=1KiB", "device_memory"),
+        ("engine.nvme_dir=notes.txt/swap engine.optimizer_tier=nvme", "notes.txt/swap"),
+    ],
+)
+def test_a_mistake_is_explained_and_leaves_nothing(job, keys, message, capsys):
+    assert main(["train", *job, *keys.split()]) == 1
+    assert message in capsys.readouterr().err
+    assert list(Path().iterdir()) == [Path("notes.txt")]
+
+
+def test_an_unknown_model_suggests_a_preset(job, capsys, monkeypatch):
+    def absent(name, file):
+        raise sources.hub_errors.LocalEntryNotFoundError("offline")
+
+    monkeypatch.setattr(sources.huggingface_hub, "hf_hub_download", absent)
+    assert main(["train", *job, "model=tinny"]) == 1
+    assert "did you mean tiny?" in capsys.readouterr().err
+
+
+def test_a_workdir_has_one_run_at_a_time_and_survives_a_torn_line(tmp_path):
+    (tmp_path / "metrics.jsonl").write_text('{"step": 1, "run": 1}\n{"step": 2, "lo')
+    (tmp_path / "model-2").mkdir()
+    with workdir.open_workdir(tmp_path) as held:
+        with pytest.raises(Error, match="Another run"), workdir.open_workdir(tmp_path):
+            pass
+        with pytest.raises(Error, match="larger disk"):
+            held.require_room(2**60)
+        held.log({"loss": float("inf")})
+    assert held.model_folder == tmp_path / "model-3"
+    last = (tmp_path / "metrics.jsonl").read_text().splitlines()[-1]
+    assert json.loads(last) == {"loss": None, "run": 3}
+
+
+def test_training_matches_plain_optax_and_a_rerun_keeps_it(job, micro, capsys):
+    keys = [*job, "steps=4", "learning_rate=0.01", "warmup_steps=2", "weight_decay=0.5", "seed=3"]
+    keys += ["engine.nvme_dir=swap", "engine.param_tier=nvme", "engine.optimizer_tier=nvme"]
+    assert main(["train", *keys]) == 0
+    assert capsys.readouterr().out.endswith(" out/model\n")
+
+    graphdef, params = nnx.split(from_pretrained(micro))
+    params = jax.tree.map(np.asarray, params)
+    matrices = jax.tree.map(lambda leaf: leaf.ndim == 2, params)
+    rate = optax.linear_schedule(0.005, 0.01, 1)
+    adamw = optax.adamw(rate, weight_decay=0.5, mask=lambda _: matrices)
+    optimizer = optax.chain(optax.clip_by_global_norm(1.0), adamw)
+
+    @jax.jit
+    def step(params, state, batch):
+        loss, grads = jax.value_and_grad(lambda p: nnx.merge(graphdef, p).loss(batch))(params)
+        updates, state = optimizer.update(grads, state, params)
+        return optax.apply_updates(params, updates), state, loss
+
+    state, losses = optimizer.init(params), []
+    with tempfile.TemporaryFile() as file:
+        data.store_tokens([list(NOTES.encode())], 256, file)
+        for index in range(4):
+            batch = data.batches(data.Sequences(file, 16), 2, seed=3)[index]
+            params, state, loss = step(params, state, batch)
+            losses.append(loss)
+    np.testing.assert_allclose([record["loss"] for record in metrics()], losses, rtol=1e-4)
+    assert metrics()[-1]["nvme_written_bytes"] > 0
+    written = reference.load_file("out/model/model.safetensors")
+    for name, leaf in pretrained.named_leaves(params).items():
+        # The keys' bias has no true gradient, so Adam magnifies its rounding noise.
+        if not name.endswith("c_attn.bias"):
+            np.testing.assert_allclose(written[name], leaf, atol=1e-4, err_msg=name)
+
+    before = Path("out/model/model.safetensors").read_bytes()
+    assert main(["train", *job, "model=out/model", "steps=1", "clip_norm=0"]) == 0
+    assert capsys.readouterr().out.endswith(" out/model-2\n")
+    assert [(r["run"], r["step"]) for r in metrics()] == [(1, 1), (1, 2), (1, 3), (1, 4), (2, 1)]
+    assert Path("out/model/model.safetensors").read_bytes() == before
+    assert Path("out/model-2/model.safetensors").read_bytes() != before
+
+
+def test_divergence_is_logged_and_writes_no_weights(job, capsys):
+    assert main(["train", *job, "learning_rate=1e30"]) == 1
+    assert "Lower learning_rate" in capsys.readouterr().err
+    assert None in (metrics()[-1]["loss"], metrics()[-1]["grad_norm"])
+    assert not Path("out/model").exists()
+
+
+@pytest.mark.slow
+def test_ctrl_c_on_a_terminal_keeps_the_weights_and_frees_the_swap(job):
+    keys = ["steps=1000000", "workdir=[red]out", "engine.nvme_dir=swap", "engine.param_tier=nvme"]
+    screen, terminal = pty.openpty()
+    process = subprocess.Popen(
+        [*COMMAND, *job, *keys],
+        stdout=terminal,
+        stderr=terminal,
+        env=ENVIRONMENT | {"TERM": "xterm"},
+    )
+    os.close(terminal)
+    shown = bytearray()
+
+    def wait_for(words):
+        while words not in shown:
+            assert select.select([screen], [], [], 120)[0], shown[-2000:]
+            shown.extend(os.read(screen, 4096))
+
+    try:
+        wait_for(b"nvme ")
+        process.send_signal(signal.SIGINT)
+        wait_for(b"[red]out/model")
+        assert process.wait(60) == 130
+    finally:
+        process.kill()
+        process.wait()
+        os.close(screen)
+    assert b"\x1b[" in shown
+    assert b"Traceback" not in shown
+    assert f"after step {metrics('[red]out')[-1]['step']} ".encode() in shown
+    from_pretrained("[red]out/model")
+    assert not list(Path("swap").rglob("*"))
+
+
+@pytest.mark.slow
+def test_the_demo_learns_through_the_disk(tmp_path):
+    # -X importtime lists on stderr every module that gets loaded.
+    done = subprocess.run(
+        [COMMAND[0], "-X", "importtime", *COMMAND[1:], "steps=30"],
+        cwd=tmp_path,
+        env=ENVIRONMENT | {"HF_HUB_OFFLINE": "1"},
+        capture_output=True,
+        text=True,
+        timeout=600,
+    )
+    assert done.returncode == 0, done.stderr[-3000:]
+    (folder,) = (tmp_path / "runs").iterdir()
+    records = metrics(folder)
+    assert [record["step"] for record in records] == list(range(1, 31))
+    assert records[-1]["loss"] < 0.7 * records[0]["loss"]
+    weight_bytes = (folder / "model/model.safetensors").stat().st_size
+    assert records[-1]["nvme_written_bytes"] > 25 * 3 * weight_bytes
+    assert sorted(path.name for path in folder.iterdir()) == ["metrics.jsonl", "model"]
+    for word in ("loss", "tokens/s", "ETA", "device", "host", "nvme"):
+        assert word in done.stdout
+    assert "\x1b" not in done.stdout
+    for heavy in ("torch.", "transformers.", "tensorflow.", "orbax.checkpoint."):
+        assert f" {heavy}" not in done.stderr
