@@ -54,7 +54,8 @@ class Dense(nnx.Module):
         self.bias = constant(outputs, 0)
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        return x @ self.weight[...] + self.bias[...][None, None]
+        rows = x.reshape(-1, x.shape[-1]) @ self.weight[...] + self.bias[...][None]
+        return rows.reshape(*x.shape[:-1], -1)
 
 
 class LayerNorm(nnx.Module):

@@ -75,8 +75,9 @@ def constant(features: int, value: float) -> nnx.Param:
 
 
 def project(x: jax.Array, weight: jax.Array) -> jax.Array:
-    """`x @ weight.T`, with no transpose for XLA to materialize."""
-    return jax.lax.dot_general(x, weight, (((x.ndim - 1,), (1,)), ((), ())))
+    """`x @ weight.T` as one product of matrices, whose gradient XLA takes with fewer copies."""
+    rows = jax.lax.dot_general(x.reshape(-1, x.shape[-1]), weight, (((1,), (1,)), ((), ())))
+    return rows.reshape(*x.shape[:-1], -1)
 
 
 def causal_attention(queries: jax.Array, keys: jax.Array, values: jax.Array) -> jax.Array:
