@@ -20,13 +20,13 @@ DEMO_SWAP = "swap"
 _ENGINE = "engine."
 _DEMO = {
     "model": "tiny",
-    "steps": "120",
+    "steps": "144",
     "batch_size": "8",
     "seq_len": "64",
-    "learning_rate": "2e-3",
+    "learning_rate": "7e-4",
     "warmup_steps": "10",
-    "engine.device_memory": "32MiB",
-    "engine.host_memory": "32MiB",
+    "engine.device_memory": "24MiB",
+    "engine.host_memory": "16MiB",
     "engine.param_tier": "nvme",
     "engine.optimizer_tier": "nvme",
 }
@@ -61,7 +61,7 @@ class Settings:
     workdir: Path
     engine: Config
     data: Path | None = None
-    steps: int = 50
+    steps: int = 20
     batch_size: int = 4
     seq_len: int = 256
     learning_rate: float = 1e-4
