@@ -1,7 +1,8 @@
 """The engine's settings."""
 
+import difflib
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Literal, get_args
 
 from jinfinity.errors import Error
@@ -39,6 +40,14 @@ class Config:
     activation_tier: Tier | Literal["auto"] = "auto"
     micro_batches: int = 1
     nvme_io: Literal["auto", "direct", "tensorstore"] = "auto"
+
+    def __new__(cls, **settings: object) -> "Config":
+        known = [field.name for field in fields(cls)]
+        for name in settings.keys() - known:
+            guess = difflib.get_close_matches(name, known, n=1)
+            way = f"Did you mean {guess[0]}?" if guess else f"It has {', '.join(known)}."
+            raise Error(f"Config has no setting {name}. {way}")
+        return super().__new__(cls)
 
     def __post_init__(self) -> None:
         for name in ("device_memory", "host_memory"):

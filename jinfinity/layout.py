@@ -157,7 +157,8 @@ def _bound(index: tuple[Any, ...], shape: Shape) -> tuple[Box, tuple[Any, ...]]:
     named = sum(item is not None and item is not Ellipsis for item in index)
     if named > len(shape):
         raise IndexError(f"too many indices for an array of shape {shape}")
-    box, rest, axis = whole(shape), [], 0
+    box, axis = whole(shape), 0
+    rest: list[Any] = []
     for item in index:
         if item is None or item is Ellipsis:
             axis += 0 if item is None else len(shape) - named

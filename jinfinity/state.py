@@ -47,6 +47,8 @@ class State:
         self.finish()
         self._clear()
         self._tiers.check_disk(placed.placement.tiers)
+        if self._tiers.device.platform == "cpu":
+            self._performer.heap.allow(sum(self._budgets))
         try:
             self._arrange(placed)
             for slot in placed.work.layout.slots():
@@ -95,7 +97,8 @@ class State:
         for cell, slot, index in self._homes[array]:
             if (common := intersect(cell, box)) is not None:
                 # The ellipsis keeps the target a view even when the array is a scalar.
-                target = result[(*slices(within(common, box)), ...)]
+                where: Any = (*slices(within(common, box)), ...)
+                target = result[where]
                 self._tiers.read(slot, index, within(common, cell), target)
         return result
 

@@ -135,7 +135,7 @@ def trace_function(fn: Callable[..., Any], weights: Weights, args: Arguments) ->
 def trace_loss(
     loss_fn: Callable[..., Any], weights: Weights, args: Arguments, has_aux: bool
 ) -> tuple[Graph, Any]:
-    """The graph from the weights and arguments to the loss and aux, and the structure of the pair."""
+    """The graph from weights and arguments to loss and aux, and the structure of that pair."""
 
     def checked(params: Any, xs: Sequence[Any]) -> tuple[Any, Any]:
         result = loss_fn(params, *args.rebuild(xs))

@@ -1,8 +1,47 @@
+import gc
+import types
+
+import jax
 import pytest
 
+from jinfinity.planning.actions import Run
 from jinfinity.runtime.performer import Performer
+
+jax.config.update("jax_num_cpu_devices", 2)
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _share_executables(tmp_path_factory):
+    """Tests that differ only in their tiers compile the same stages."""
+    jax.config.update("jax_compilation_cache_dir", str(tmp_path_factory.mktemp("executables")))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 
 @pytest.fixture(autouse=True)
 def _poison_freed_buffers(monkeypatch):
     monkeypatch.setattr(Performer, "poisons", True)
+
+
+@pytest.fixture
+def device(monkeypatch):
+    """A device of its own for an engine, measured from outside the planner.
+
+    `peak_bytes` is the most that JAX's live arrays and XLA's temporaries came to as a stage ended.
+    """
+    target, perform = jax.devices("cpu")[1], Performer.perform
+
+    def live():
+        return sum(x.nbytes for x in jax.live_arrays() if target in x.sharding.device_set)
+
+    def measured(self, action, job):
+        moved = perform(self, action, job)
+        if isinstance(action, Run):
+            scratch = action.routine.executable.memory_analysis().temp_size_in_bytes
+            watch.peak_bytes = max(watch.peak_bytes, live() - before + scratch)
+        return moved
+
+    gc.collect()
+    before = live()
+    watch = types.SimpleNamespace(mesh=jax.sharding.Mesh([target], ("data",)), peak_bytes=0)
+    monkeypatch.setattr(Performer, "perform", measured)
+    return watch

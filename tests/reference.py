@@ -99,9 +99,14 @@ def recorder():
 
 
 def assert_same_gradients(actual, expected):
-    """Promise 1: within 1e-5 of the global norm."""
+    """Promise 1: within 1e-5 of the global norm in float32."""
+    # A bfloat16 gradient is a rounded float32 one, and a few elements round the other way.
+    is_narrow = any(x.dtype.itemsize < 4 for x in jax.tree.leaves(expected))
+    tolerance = 2**-12 if is_narrow else 1e-5
     actual, expected = (
-        np.concatenate([x.ravel() for x in jax.tree.leaves(t)]) for t in (actual, expected)
+        np.concatenate([x.astype(np.float64).ravel() for x in jax.tree.leaves(tree)])
+        for tree in (actual, expected)
     )
-    assert 0 < np.linalg.norm(expected) < np.inf
-    assert np.linalg.norm(actual - expected) <= 1e-5 * np.linalg.norm(expected)
+    error, norm = np.linalg.norm(actual - expected), np.linalg.norm(expected)
+    assert 0 < norm < np.inf
+    assert error <= tolerance * norm, (error, norm)

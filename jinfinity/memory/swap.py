@@ -15,7 +15,7 @@ _LOCK = "jinfinity.lock"
 
 def check_nvme_dir(nvme_dir: str | os.PathLike[str]) -> Path:
     """Creates `nvme_dir` if its parent exists, and proves that it can be written."""
-    path = Path(os.path.expanduser(nvme_dir)).absolute()
+    path = Path(nvme_dir).expanduser().absolute()
     try:
         path.mkdir(exist_ok=True)
         tempfile.TemporaryFile(dir=path).close()

@@ -1,4 +1,4 @@
-"""Applies an optimizer to chunks: on the native kernel, through XLA on the host, or on the device."""
+"""Applies an optimizer to chunks: natively or through XLA on the host, or on the device."""
 
 import functools
 import math
@@ -83,7 +83,7 @@ class Updater:
         state: list[Any],
         on_device: bool,
     ) -> None:
-        """Changes the arrays on the host in place, and replaces those on the device in the lists."""
+        """Changes host arrays in place, and replaces device arrays in the lists."""
         end = 0
         for i, window in enumerate(chunk.windows):
             leaf = self._program.leaves[window.leaf]

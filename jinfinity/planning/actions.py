@@ -23,8 +23,12 @@ class Buffer:
     offset: int
 
     @property
+    def nbytes(self) -> int:
+        return self.slot.nbytes
+
+    @property
     def end(self) -> int:
-        return self.offset + self.slot.nbytes
+        return self.offset + self.nbytes
 
     def __str__(self) -> str:
         return f"{self.slot}@{self.offset}"
@@ -32,7 +36,7 @@ class Buffer:
 
 @dataclass(frozen=True, eq=False)
 class Register:
-    """Arrays on the device, claimed like a buffer. On CPU they may share their `lender`'s memory."""
+    """Arrays on the device, claimed like a buffer. On CPU they may alias their `lender`."""
 
     name: str
     nbytes: int
@@ -109,7 +113,7 @@ class Put(Copy):
 
 @dataclass(frozen=True, eq=False)
 class Collect(Action):
-    """Sets, or adds to, each entry of `slot` in `target` from device arrays. None counts as zero."""
+    """Sets, or adds to, each entry of `slot` in `target` from device arrays. None is zero."""
 
     sources: tuple[Ref | None, ...]
     slot: Slot
@@ -267,10 +271,29 @@ class Free(Action):
 
 @dataclass(frozen=True, eq=False)
 class Schedule:
-    """Actions, and the registers that the caller fills: the program's inputs, then its constants."""
+    """Actions, and the registers that the caller fills with inputs and then constants."""
 
     actions: tuple[Action, ...]
     inputs: tuple[Register, ...]
+
+    def device_bytes(self, *, scratch: bool = True) -> list[int]:
+        """What it needs when run in order: up to and in each run, and last, after the runs.
+
+        Knowing the `scratch` means compiling every routine.
+        """
+        live, total = set(self.inputs), sum(register.nbytes for register in self.inputs)
+        peaks = [total]
+        for action in self.actions:
+            for place in action.writes:
+                if isinstance(place, Register) and isinstance(action, Free):
+                    total -= place.nbytes
+                elif isinstance(place, Register) and place not in live:
+                    live.add(place)
+                    total += place.nbytes
+            peaks[-1] = max(peaks[-1], total + (action.scratch_bytes if scratch else 0))
+            if isinstance(action, Run):
+                peaks.append(0)
+        return peaks
 
     def __str__(self) -> str:
         return "\n".join(map(str, self.actions))

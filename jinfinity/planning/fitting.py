@@ -21,7 +21,6 @@ from jinfinity.program.cutting import Stage, cut
 from jinfinity.program.graph import Graph, Op
 from jinfinity.program.microbatches import repeated
 from jinfinity.program.optimizer import OptimizerProgram
-from jinfinity.program.pushback import can_push
 from jinfinity.program.routines import Routines
 from jinfinity.program.windows import Windowed, windowed
 from jinfinity.sizes import MiB, format_size, parse_size
@@ -81,11 +80,12 @@ class _Fitter:
         self._works: dict[object, Work] = {}
         weights = sum(value.nbytes for value in request.model.inputs[: request.leaves])
         # Finer windows than this would cost far more to plan and run than they could save.
-        self._finest = _power_of_two(max(min(weights >> 8, 4 * MiB), weights >> 16, 256))
+        self._finest = _power_of_two(max(min(weights >> 7, 4 * MiB), weights >> 16, 256))
 
     def fit(self, budgets: Budgets) -> Placed | _Miss:
         limit = max(_power_of_two(min(budgets) // _STAGES_PER_BUDGET), self._finest)
-        bulk_limit, misses = budgets.device_memory, []
+        bulk_limit = budgets.device_memory
+        closest: dict[str, _Miss] = {}
         while True:
             model = self._model(limit)
             work = self._work(model, limit, cut(model, limit, bulk_limit))
@@ -93,23 +93,16 @@ class _Fitter:
                 return place(work, budgets, self._config, self._request.placement)
             except ShortfallError as shortfall:
                 miss = _miss(shortfall, work, limit)
-            misses.append(miss)
-            budget, need, stage = (
-                getattr(budgets, miss.shortfall.setting),
-                miss.shortfall.need,
-                miss.stage,
-            )
-            on_device = miss.shortfall.setting == "device_memory"
-            if miss.shortfall.fixed >= budget and not on_device:
-                break
-            if on_device and stage.is_divisible:
+            setting, need, stage = miss.shortfall.setting, miss.shortfall.need, miss.stage
+            if setting not in closest or need < closest[setting].shortfall.need:
+                closest[setting] = miss
+            budget = getattr(budgets, setting)
+            if setting == "device_memory" and len(stage.users) > 1:
                 bulk_limit = min(bulk_limit, int(stage.bulk * min(max(budget / need, 0.5), 0.8)))
-            elif limit > self._finest and (not on_device or _has_more_to_cut(miss)):
+            elif limit > self._finest and _finer_tiles_may_help(miss, budget):
                 limit //= 2
             else:
-                break
-        last = [miss for miss in misses if miss.shortfall.setting == misses[-1].shortfall.setting]
-        return min(last, key=lambda miss: miss.shortfall.need)
+                return closest[setting]
 
     def _model(self, limit: int) -> Windowed:
         request = self._request
@@ -151,23 +144,18 @@ def _miss(shortfall: ShortfallError, work: Work, limit: int) -> _Miss:
     stage = program.stages[indices[min(shortfall.position, len(indices) - 1)]]
     if shortfall.setting == "host_memory":
         stage = max(program.stages, key=lambda stage: stage.weight_bytes)
-    is_stuck = stage.weight_bytes > limit and not stage.is_divisible
-    obstacle = max(stage.ops, key=_operand_bytes) if is_stuck else None
-    return _Miss(shortfall, work, stage, obstacle)
+    is_stuck = stage.weight_bytes > limit and len(stage.users) == 1
+    return _Miss(shortfall, work, stage, stage.users[0] if is_stuck else None)
 
 
-def _operand_bytes(op: Op) -> int:
-    return 0 if can_push(op) and op.name != "dot_general" else sum(x.nbytes for x in op.inputs)
-
-
-def _has_more_to_cut(miss: _Miss) -> bool:
-    """Whether a lower limit could still tile the stage's weights or open a loop in it."""
-    if miss.obstacle:
+def _finer_tiles_may_help(miss: _Miss, budget: int) -> bool:
+    """Whether a lower limit could still shrink the buffers, tile the stage or open a loop in it."""
+    if miss.obstacle or miss.shortfall.fixed >= budget:
         return False
-    closed = (op for op in miss.stage.ops if op.name in ("scan", *compat.REMATS))
-    windows = miss.work.program.windows
-    has_weights = any(value in windows for op in miss.stage.ops for value in op.inputs)
-    return has_weights and (any(closed) or 32 * miss.stage.weight_bytes > miss.shortfall.need)
+    if miss.shortfall.setting == "host_memory":
+        return True
+    is_closed = any(op.name in ("scan", *compat.REMATS) for op in miss.stage.users)
+    return is_closed or 32 * miss.stage.weight_bytes > miss.shortfall.need
 
 
 def _explain(miss: _Miss, budgets: Budgets, enough: Budgets, config: Config) -> str:
@@ -185,11 +173,10 @@ def _explain(miss: _Miss, budgets: Budgets, enough: Budgets, config: Config) -> 
     if tier == "host":
         cause = f"The host needs {need}, {fixed} for what is stored there and the rest for buffers"
     else:
-        ops = miss.stage.ops
-        largest = max(ops, key=lambda op: sum(x.nbytes for x in op.outputs)) if ops else "its start"
+        where = f" with {miss.stage.users[0]}" if miss.stage.users and not miss.obstacle else ""
         cause = (
-            f"The device needs {need}, {fixed} for inputs and what is stored there and the rest "
-            f"for the stage with {largest}"
+            f"The device needs at least {need}, {fixed} for inputs and what is stored there "
+            f"and the rest for one stage{where}"
         )
     ways = [f"Raise {remedy}"]
     if miss.obstacle:

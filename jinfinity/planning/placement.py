@@ -31,7 +31,7 @@ class Placed:
     """Work that fits.
 
     Attributes:
-        working_bytes: The device memory for registers and scratch, beside the slots that live there.
+        working_bytes: The device memory for registers and scratch, beside the slots there.
         first: The schedule when no update is pending.
         steady: The schedule after a step, and `flush` the one that only finishes that step. Both
             are None unless updates are deferred.
@@ -99,7 +99,7 @@ class _Placer:
         if current:
             settings |= {slot: current.tiers[slot] for slot in self._work.layout.slots()}
         bare = self._draft(settings, set(), set())
-        use = np.array(self._schedule(bare[0], _ENDLESS).device_bytes)
+        use = self._device_use(bare[0], self._schedule(bare[0], _ENDLESS))
         room = self._budgets.device_memory - _stored(bare[0].tiers, "device")
         room -= self._lookahead() if runs_ahead else 0
 
@@ -151,11 +151,8 @@ class _Placer:
     def _finish(self, draft: tuple[Placement, list[Slot]]) -> Placed:
         placement, undecided = draft
         trial = self._schedule(placement, _ENDLESS)
-        stored, peak = _stored(placement.tiers, "device"), max(trial.device_bytes)
-        if stored + peak > self._budgets.device_memory:
-            fixed = stored + sum(value.nbytes for value in self._work.fed)
-            position = trial.device_bytes.index(peak)
-            raise ShortfallError("device_memory", stored + peak, fixed, position)
+        stored = _stored(placement.tiers, "device")
+        peak = int(self._device_use(placement, trial).max())
         working = min(self._budgets.device_memory - stored, peak + self._lookahead())
 
         host, tiers = self._budgets.host_memory, placement.tiers
@@ -183,6 +180,16 @@ class _Placer:
                     raise ShortfallError("host_memory", stored + pool, stored)
                 return Placed(self._work, placement, working, pool, *schedules)
         raise AssertionError("a large enough ring always has a gap")
+
+    def _device_use(self, placement: Placement, trial: Scheduled) -> np.ndarray:
+        """The schedule's needs, if they fit. What is hopeless is refused before it is compiled."""
+        stored = _stored(placement.tiers, "device")
+        for scratch in (False, True):
+            use = np.array(trial.schedule.device_bytes(scratch=scratch))
+            if (need := stored + int(use.max())) > self._budgets.device_memory:
+                fixed = stored + sum(value.nbytes for value in self._work.fed)
+                raise ShortfallError("device_memory", need, fixed, int(use.argmax()))
+        return use
 
     def _schedule(self, placement: Placement, pool: int) -> Scheduled:
         """The most demanding of the schedules."""

@@ -42,8 +42,8 @@ def report(placed: Placed, budgets: Budgets) -> Plan:
     table["budget"] = list(budgets)
 
     actions = (placed.steady or placed.first).actions
-    read = sum(x.target.slot.nbytes for x in actions if isinstance(x, act.Read))  # type: ignore[union-attr]
-    written = sum(x.source.slot.nbytes for x in actions if isinstance(x, act.Write))  # type: ignore[union-attr]
+    read = sum(x.source.nbytes for x in actions if isinstance(x, act.Read))
+    written = sum(x.target.nbytes for x in actions if isinstance(x, act.Write))
     leaves = work.optimizer.leaves if work.optimizer else ()
     native = sum(leaf.adam is not None for leaf in leaves)
     frozen = sum(leaf.formula is None for leaf in leaves)
@@ -59,4 +59,5 @@ def report(placed: Placed, budgets: Budgets) -> Plan:
         f"updates: {'ahead of the next forward' if work.is_deferred else 'during backward'}",
         f"disk traffic a step: {format_size(read)} read, {format_size(written)} written",
     ]
-    return Plan(*totals, _details="\n".join(lines))  # type: ignore[misc, call-arg]
+    device_bytes, host_bytes, nvme_bytes = totals
+    return Plan(device_bytes, host_bytes, nvme_bytes, "\n".join(lines))

@@ -21,15 +21,9 @@ from jinfinity.program.graph import Value
 
 @dataclass(frozen=True)
 class Scheduled:
-    """A schedule, and what it needs when its actions run one at a time.
-
-    Attributes:
-        device_bytes: Registers and scratch: up to and in each call, and last, after the calls.
-        pool_bytes: The most that is held in the pool at once.
-    """
+    """A schedule, and the most that it holds in the pool when its actions run one at a time."""
 
     schedule: Schedule
-    device_bytes: tuple[int, ...]
     pool_bytes: int
 
 
@@ -46,25 +40,7 @@ def schedule(
         writer.catch_up(chunk)
     actions = (*writer.actions, *map(act.Free, writer.ring.remaining()))
     inputs = writer.fed if runs else ()
-    return Scheduled(
-        Schedule(actions, inputs), _device_use(actions, inputs), writer.ring.peak_bytes
-    )
-
-
-def _device_use(actions: Sequence[act.Action], inputs: Sequence[Register]) -> tuple[int, ...]:
-    live, total = set(inputs), sum(register.nbytes for register in inputs)
-    peaks = [total]
-    for action in actions:
-        for place in action.writes:
-            if isinstance(place, Register) and isinstance(action, act.Free):
-                total -= place.nbytes
-            elif isinstance(place, Register) and place not in live:
-                live.add(place)
-                total += place.nbytes
-        peaks[-1] = max(peaks[-1], total + action.scratch_bytes)
-        if isinstance(action, act.Run):
-            peaks.append(0)
-    return tuple(peaks)
+    return Scheduled(Schedule(actions, inputs), writer.ring.peak_bytes)
 
 
 class _Mover:
@@ -216,8 +192,9 @@ class _Writer(_Mover):
         if value not in self._registers:
             slot = self._work.activations[value]
             source = self.acquire(slot, on_device=False)
-            # A buffer is not held for as long as an activation may live, so it lends nothing.
-            lender = source if isinstance(source, Slot) else None
+            # Only a slot may lend its memory, and only to what the caller does not get to keep.
+            lends = isinstance(source, Slot) and value not in self._outlive_calls
+            lender = slot if lends else None
             self._registers[value] = Register(f"{slot}@device", value.nbytes, lender)
             self.emit(act.Put(source, self._registers[value]))
             self.release(source)

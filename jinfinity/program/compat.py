@@ -1,6 +1,8 @@
 """Everything that differs between JAX versions or is not a stable JAX interface."""
 
+import re
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -14,6 +16,9 @@ REMATS = frozenset({"remat2", "checkpoint"})
 
 DERIVATIVE_RULES = frozenset({"jvp_jaxpr_fun", "fwd_jaxpr_thunk", "bwd", "out_trees"})
 """The parameters of `custom_jvp` and `custom_vjp` that hold Python functions."""
+
+_LIBRARY = re.compile(r"-packages[/\\](flax|optax)[/\\]")
+_HERE = str(Path(__file__).parent)
 
 
 def is_jaxpr(param: object) -> bool:
@@ -57,9 +62,11 @@ def context(origin: Any) -> Any:
     return origin.ctx
 
 
-def source_line(origin: Any) -> str:
-    """Where the user's code made an equation: the innermost frames outside JAX and Flax."""
-    return source_info_util.summarize(origin.source_info, num_frames=2).replace("\n", ", in ")
+def source_line(origin: Any) -> str | None:
+    """The innermost line outside JAX, Flax and optax that made an equation, if it is not ours."""
+    frames = source_info_util.summarize(origin.source_info, num_frames=100).splitlines()
+    frame = next((x for x in reversed(frames) if not _LIBRARY.search(x)), None)
+    return None if frame is None or frame.startswith(_HERE) else frame
 
 
 def has_counter_bits(key_dtype: Any, params: Mapping[str, Any], origin: Any) -> bool:

@@ -23,13 +23,13 @@ class Stage:
 
     Attributes:
         bulk: A guess at its memory, only good for comparing stages of one model.
-        is_divisible: Whether it has a boundary inside.
+        users: Its operations that use weights. With more than one, it has a boundary inside.
     """
 
     ops: tuple[Op, ...]
     weight_bytes: int
     bulk: int
-    is_divisible: bool
+    users: tuple[Op, ...]
 
 
 def cut(model: Windowed, weight_limit: int, bulk_limit: int) -> list[Stage]:
@@ -45,7 +45,7 @@ def cut(model: Windowed, weight_limit: int, bulk_limit: int) -> list[Stage]:
     cost, weights = np.zeros(len(edges)), np.zeros(len(edges), np.int64)
     bulk = np.cumsum([0, *(sum(map(_bulk, segment)) for segment in segments)], dtype=np.int64)
     last_seen: dict[Value, int] = {}
-    best: dict[int, tuple[int, Stage]] = {}
+    best: dict[int, tuple[int, int]] = {}
     first = 0
     for stop, segment in enumerate(segments, 1):
         for value in {value for op in segment for value in op.inputs if value in model.windows}:
@@ -59,14 +59,14 @@ def cut(model: Windowed, weight_limit: int, bulk_limit: int) -> list[Stage]:
         costs = cost[first:stop] + np.square(weights[first:stop] / weight_limit).clip(max=1) / 2
         start = first + int(np.argmin(costs))
         cost[stop] = costs[start - first] + live[edges[stop]] + 1
-        size = int(weights[start] + bulk[stop] - bulk[start])
-        best[stop] = start, Stage((), int(weights[start]), size, stop - start > 1)
+        best[stop] = start, int(weights[start])
 
     stages, stop = [], len(segments)
     while stop:
-        start, stage = best[stop]
-        stage_ops = ops[edges[start] : edges[stop]]
-        stages.append(Stage(stage_ops, stage.weight_bytes, stage.bulk, stage.is_divisible))
+        start, weight_bytes = best[stop]
+        size = weight_bytes + int(bulk[stop] - bulk[start])
+        users = tuple(ops[use.stop - 1] for use in model.uses[start:stop])
+        stages.append(Stage(ops[edges[start] : edges[stop]], weight_bytes, size, users))
         stop = start
     return stages[::-1]
 

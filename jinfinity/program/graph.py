@@ -7,7 +7,7 @@ New operations are never put together by hand: `Builder.call` traces ordinary JA
 import functools
 import math
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax
@@ -57,11 +57,17 @@ class Value:
 
 @dataclass(eq=False, slots=True)
 class Op:
-    """One primitive applied to values. `origin` is the equation that it descends from."""
+    """One primitive applied to values.
+
+    Attributes:
+        origin: The equation that it descends from.
+        callers: The equations of the calls that it was inlined from, innermost first.
+    """
 
     primitive: Any
     params: Mapping[str, Any]
     origin: Any
+    callers: tuple[Any, ...]
     inputs: tuple[Value, ...]
     outputs: tuple[Value, ...] = ()
 
@@ -74,7 +80,8 @@ class Op:
         return bool(self.origin.effects)
 
     def __str__(self) -> str:
-        return f"{self.name} at {compat.source_line(self.origin)}"
+        line = next(filter(None, map(compat.source_line, (self.origin, *self.callers))), None)
+        return f"{self.name} at {line}" if line else self.name
 
 
 @dataclass(frozen=True, eq=False)
@@ -110,17 +117,15 @@ class Builder:
 
     def add(self, op: Op, inputs: Sequence[Value]) -> Sequence[Value]:
         """Applies `op` to other inputs of the same types."""
-        copy = Op(op.primitive, op.params, op.origin, tuple(inputs))
+        copy = Op(op.primitive, op.params, op.origin, op.callers, tuple(inputs))
         copy.outputs = tuple(Value(value.shape, value.dtype, copy) for value in op.outputs)
         self.ops.append(copy)
         return copy.outputs
 
     def resized(self, op: Op, inputs: Sequence[Value], result: Shape, **params: Any) -> Value:
-        """Applies a single-result `op` to inputs of other shapes, which gives the shape `result`."""
+        """Applies a single-result `op` to inputs of other shapes, giving the shape `result`."""
         outputs = (Value(result, op.outputs[0].dtype),)
-        return self.add(Op(op.primitive, {**op.params, **params}, op.origin, (), outputs), inputs)[
-            0
-        ]
+        return self.add(replace(op, params={**op.params, **params}, outputs=outputs), inputs)[0]
 
     def splice(self, graph: Graph, args: Sequence[Value]) -> list[Value]:
         """Adds all of `graph`, applied to `args`."""
@@ -168,22 +173,26 @@ def from_jaxpr(jaxpr: Any) -> Graph:
 def _flatten(jaxpr: Any, constants: Sequence[Any]) -> Graph:
     ops: list[Op] = []
 
-    def inline(jaxpr: Any, constants: Sequence[Any], args: Sequence[Value]) -> list[Value]:
+    def inline(
+        jaxpr: Any, constants: Sequence[Any], args: Sequence[Value], *callers: Any
+    ) -> list[Value]:
         env = dict(zip(jaxpr.invars, args, strict=True))
         for var, array in zip(jaxpr.constvars, constants, strict=True):
             env[var] = Value(var.aval.shape, var.aval.dtype, constant=array)
 
         def read(atom: Any) -> Value:
             if isinstance(atom, core.Literal):
-                return Value(atom.aval.shape, atom.aval.dtype, constant=atom.val)
+                aval: Any = atom.aval
+                return Value(aval.shape, aval.dtype, constant=atom.val)
             return env[atom]
 
         for eqn in jaxpr.eqns:
             inputs = tuple(map(read, eqn.invars))
             if eqn.primitive.name in compat.CALLS:
-                results = inline(*compat.split_constants(compat.body(eqn.params)), inputs)
+                body, body_constants = compat.split_constants(compat.body(eqn.params))
+                results = inline(body, body_constants, inputs, eqn, *callers)
             else:
-                op = Op(eqn.primitive, eqn.params, eqn, inputs)
+                op = Op(eqn.primitive, eqn.params, eqn, callers, inputs)
                 results = [Value(var.aval.shape, var.aval.dtype, op) for var in eqn.outvars]
                 op.outputs = tuple(results)
                 ops.append(op)

@@ -72,7 +72,7 @@ class Keys:
             hash(param)
         except TypeError:
             return _Identity(param)
-        return param  # type: ignore[no-any-return]
+        return param
 
 
 def constant_key(value: Value) -> Hashable:

@@ -235,7 +235,7 @@ class _Splitter:
         for op in self._graph.ops:
             self._lower(op)
         state: list[list[int]] = [[] for _ in self._weights]
-        shared_state = []
+        shared_state: list[int] = []
         for index, value in enumerate(self._state):
             (state[self._owner[value]] if value in self._owner else shared_state).append(index)
         measures: list[list[Measure]] = [[] for _ in self._weights]

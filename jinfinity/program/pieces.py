@@ -12,7 +12,17 @@ import jax
 import numpy as np
 
 from jinfinity.errors import BudgetError
-from jinfinity.layout import Box, BoxedArray, LazyArray, along, extents, slices, volume, whole
+from jinfinity.layout import (
+    Box,
+    BoxedArray,
+    LazyArray,
+    blocks,
+    extents,
+    slices,
+    volume,
+    whole,
+    within,
+)
 from jinfinity.program.graph import Builder, Graph, Op, Value, enclose, is_zero
 from jinfinity.program.opening import Opener
 from jinfinity.program.pushback import Pushback, can_push, crop_anywhere, push, take
@@ -46,7 +56,8 @@ class _Maker:
         self._routines, self._room = Routines(device), room
         self._in_use: set[Routine] = set()
 
-    def compute(self, value: Value, box: Box, outer_need: float = np.inf) -> np.ndarray:
+    def compute(self, value: Value, box: Box, outer_largest: float = np.inf) -> np.ndarray:
+        """One box, in several parts if it needs more than the room."""
         if is_zero(value):
             return np.zeros(extents(box), value.dtype)
         graph, sources = self._piece(value, box)
@@ -58,13 +69,15 @@ class _Maker:
                 sources[x][0][sources[x][1]] if x in sources else x.constant for x in graph.inputs
             ]
             return np.array(routine.executable(*jax.device_put(args, self._routines.device))[0])
-        if volume(box) == 1 or need > 0.9 * outer_need:
+        largest = max(
+            x.size for xs in (graph.inputs, *(op.outputs for op in graph.ops)) for x in xs
+        )
+        if volume(box) == 1 or largest >= outer_largest:
             raise BudgetError(self._refusal(graph, need))
-        axis = next(axis for axis, size in enumerate(extents(box)) if size > 1)
-        start, stop = box[axis]
-        middle = (start + stop) // 2
-        halves = (along(box, axis, start, middle), along(box, axis, middle, stop))
-        return np.concatenate([self.compute(value, half, need) for half in halves], axis)
+        result = np.empty(extents(box), value.dtype)
+        for part in blocks(box, volume(box) >> (need // self._room).bit_length()):
+            result[slices(within(part, box))] = self.compute(value, part, largest)
+        return result
 
     def _piece(self, value: Value, box: Box) -> tuple[Graph, dict[Value, tuple[Any, Any]]]:
         """The graph of one box, and the array and index behind each input that is not constant."""

@@ -16,7 +16,7 @@ class Routine:
 
     def __init__(self, graph: Graph, device: Any) -> None:
         self.graph = graph
-        self._sharding = jax.sharding.SingleDeviceSharding(device)
+        self._sharding = jax.sharding.make_single_device_sharding(device)
 
     @functools.cached_property
     def executable(self) -> Any:

@@ -153,7 +153,7 @@ class _Template:
 
         def instance(template: Call) -> Call:
             inputs = tuple(env.get(value, value) for value in template.inputs)
-            made = {value: real.pop(value, None) or value.like() for value in template.outputs}
+            made = {value: real.get(value) or value.like() for value in template.outputs}
             env.update(made)
             return Call(template.routine, inputs, tuple(made.values()))
 

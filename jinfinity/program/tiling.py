@@ -6,6 +6,7 @@ whether the partial results are joined or summed. Tiles that are still too large
 
 import bisect
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
@@ -44,7 +45,7 @@ class Tiler(Views):
 
     def add(self, op: Op, inputs: Sequence[Value]) -> Sequence[Value]:
         if any(map(self.is_lazy, inputs)) and not self.makes_view(op, inputs):
-            applied = Op(op.primitive, op.params, op.origin, tuple(inputs), op.outputs)
+            applied = replace(op, inputs=tuple(inputs))
             for operand, value in enumerate(inputs):
                 if self.cost(value) > self.limit and (tiled := self._tile(applied, operand)):
                     return [tiled]
@@ -77,7 +78,8 @@ class Tiler(Views):
         if len(spans) == 1:
             return None
         if not grids and thinnest[axis] <= self.limit:
-            self.cut(value, [along(whole(value.shape), axis, *span) for span in spans])
+            spans = self._evened(value, axis, spans)
+            self._cut(value, [_span_of(value, axis, span) for span in spans])
         return self._combine(op, splits[axis], spans)
 
     def _rank(self, op: Op, split: Split, thinnest: int) -> tuple[int, bool]:
@@ -103,7 +105,17 @@ class Tiler(Views):
             spans.append((start, start + fitting))
         return spans
 
-    def cut(self, value: Value, boxes: Sequence[Box]) -> None:
+    def _evened(self, value: Value, axis: int, spans: list[Span]) -> list[Span]:
+        """As many spans of about one size, if they fit too, on edges that suit matrix units."""
+        size = value.shape[axis]
+        for multiple in (128, 8, 1):
+            step = -(-size // (len(spans) * multiple)) * multiple
+            even = [(start, min(start + step, size)) for start in range(0, size, step)]
+            if all(self.cost(value, _span_of(value, axis, span)) <= self.limit for span in even):
+                return even
+        return spans
+
+    def _cut(self, value: Value, boxes: Sequence[Box]) -> None:
         """Cuts the grids so that `boxes` of `value` are made of whole cells."""
         by_leaf: dict[int, list[Box]] = {}
         for box in boxes:
@@ -156,7 +168,7 @@ def _dot(op: Op, operand: int, axis: int) -> Split:
     pair = list(contracting[operand]).index(axis)
     result = Value(op.outputs[0].shape, _wide(op.outputs[0].dtype))
     params = {**op.params, "preferred_element_type": result.dtype}
-    partial = Op(op.primitive, params, op.origin, (), (result,))
+    partial = replace(op, params=params, outputs=(result,))
 
     def apply(builder: Builder, crop: Crop, span: Span) -> Value:
         sides = zip(op.inputs, contracting, strict=True)

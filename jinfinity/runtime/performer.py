@@ -9,6 +9,7 @@ import numpy as np
 
 from jinfinity.layout import extents
 from jinfinity.memory import device as transfers
+from jinfinity.memory.heap import Heap
 from jinfinity.memory.slots import Slot
 from jinfinity.memory.tiers import Tiers
 from jinfinity.optim.updater import Updater
@@ -32,6 +33,7 @@ class Performer:
 
     def __init__(self, tiers: Tiers) -> None:
         self._tiers = tiers
+        self.heap = Heap()
         self.updater: Updater | None = None
 
     def perform(self, action: act.Action, job: Job) -> int:
@@ -55,6 +57,7 @@ class Performer:
             case act.Keep():
                 self._keep(action, job)
             case act.Run(routine=routine, inputs=inputs, outputs=outputs):
+                self.heap.make_room(routine.scratch_bytes + sum(x.nbytes for x in outputs))
                 results = routine.executable(*(self._array(ref, job) for ref in inputs))
                 for register, result in zip(outputs, jax.block_until_ready(results), strict=True):
                     job.registers[register] = [result]

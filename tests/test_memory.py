@@ -1,0 +1,111 @@
+"""The NVMe tier's files and directories, and the detection of budgets."""
+
+import errno
+import os
+import signal
+import stat
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import tensorstore as ts
+
+import jinfinity as ji
+from jinfinity.layout import Window
+from jinfinity.memory.budgets import host_limit
+from jinfinity.memory.host import allocate
+from jinfinity.memory.nvme import Nvme
+from jinfinity.memory.slots import FILE_BYTES, PAGE, pack
+from jinfinity.memory.swap import SwapDirectory
+
+
+def stored(nvme, size, fill=None):
+    slot = pack("slot", [(Window(0, ((0, size),)), np.dtype(np.uint8))])
+    memory = allocate(slot.nbytes)
+    memory[:] = np.random.default_rng(0).integers(256, size=slot.nbytes) if fill is None else fill
+    nvme.create(slot)
+    nvme.write(slot, memory)
+    return slot, memory
+
+
+@pytest.fixture(params=["direct", "tensorstore"])
+def nvme(request, tmp_path):
+    nvme = Nvme(tmp_path, request.param)
+    yield nvme
+    nvme.close()
+
+
+@pytest.mark.parametrize(("size", "fill"), [(1, None), (PAGE + 1, 0), (2 * FILE_BYTES + 77, None)])
+def test_both_paths_and_plain_tensorstore_share_the_files(nvme, size, fill, tmp_path):
+    slot, memory = stored(nvme, size, fill)
+    (folder,) = tmp_path.glob("*/slot")
+    array = ts.open({"driver": "zarr3", "kvstore": f"file://{folder}"}).result()
+    np.testing.assert_array_equal(array.read().result(), memory)
+    nvme.is_direct = not nvme.is_direct
+    start = PAGE if size > PAGE else 0
+    back = allocate(slot.nbytes - start)
+    back[:] = 1
+    nvme.read(slot, back, start)
+    np.testing.assert_array_equal(back, memory[start:])
+
+
+def test_short_reads_and_writes_are_continued(tmp_path, monkeypatch):
+    for name in ("preadv", "pwritev"):
+        whole = getattr(os, name)
+        monkeypatch.setattr(
+            os, name, lambda file, xs, at, whole=whole: whole(file, [xs[0][:PAGE]], at)
+        )
+    nvme = Nvme(tmp_path, "direct")
+    slot, memory = stored(nvme, 5 * PAGE)
+    nvme.read(slot, back := allocate(slot.nbytes))
+    nvme.close()
+    np.testing.assert_array_equal(back, memory)
+
+
+def test_a_file_system_without_direct_io(tmp_path, monkeypatch):
+    def refuse(*_):
+        raise OSError(errno.EINVAL, "Invalid argument")
+
+    monkeypatch.setattr(os, "pwritev", refuse)
+    with pytest.raises(ji.Error, match=r"refuses O_DIRECT.*nvme_io='auto'"):
+        Nvme(tmp_path, "direct")
+    nvme = Nvme(tmp_path, "auto")
+    slot, memory = stored(nvme, PAGE)
+    nvme.read(slot, back := allocate(slot.nbytes))
+    nvme.close()
+    np.testing.assert_array_equal(back, memory)
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_only_a_dead_runs_directory_is_reclaimed(tmp_path):
+    alive = SwapDirectory(tmp_path)
+    (foreign := tmp_path / "jinfinity-swap-notes").mkdir()
+    script = (
+        "import os, pathlib, sys; from jinfinity.memory.swap import SwapDirectory; "
+        "kept = SwapDirectory(pathlib.Path(sys.argv[1])); os.kill(os.getpid(), 9)"
+    )
+    assert subprocess.run([sys.executable, "-c", script, tmp_path]).returncode == -signal.SIGKILL
+    assert len(list(tmp_path.iterdir())) == 3
+    later = SwapDirectory(tmp_path)
+    assert set(tmp_path.iterdir()) == {alive.path, foreign, later.path}
+    assert stat.S_IMODE(later.path.stat().st_mode) == 0o700
+    alive.close()
+    later.close()
+
+
+@pytest.mark.parametrize(
+    ("groups", "files"),
+    [
+        ("0::/a/b", {"a/memory.max": "5000", "a/b/memory.max": "max"}),
+        ("0::/", {"memory.max": "5000"}),
+        ("3:cpu:/x\n2:memory:/job", {"memory/job/memory.limit_in_bytes": "5000"}),
+    ],
+)
+def test_a_containers_limit_counts(groups, files, tmp_path):
+    assert host_limit(tmp_path) == os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    contents = {f"sys/fs/cgroup/{name}": text for name, text in files.items()}
+    for name, text in {"proc/self/cgroup": groups, **contents}.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text + "\n")
+    assert host_limit(tmp_path) == 5000

@@ -1,0 +1,66 @@
+"""Promise 2, by the operating system's count for a whole process, from import to exit."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+
+LIMIT_MIB = 64 + 64 + 600
+SCRIPT = """
+import sys
+import jax, jax.numpy as jnp, numpy as np, optax
+import jinfinity as ji
+
+model, mode, nvme_dir = sys.argv[1:]
+key, x = jax.random.key(0), np.ones((8, 1024), np.float32)
+optimizer = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(1e-4))
+if model == "layers":
+    # 512 MiB of weights, so 1.5 GiB with the moments.
+    def init():
+        return [jax.random.normal(jax.random.fold_in(key, i), (1024, 1024)) for i in range(128)]
+
+    def loss_fn(params, x):
+        for w in params:
+            x = x + jnp.tanh(x @ w / 32) / 8
+        return jnp.square(x).mean()
+else:
+    # 768 MiB in one leaf.
+    def init():
+        return jax.random.normal(key, (1024, 192 * 1024))
+
+    def loss_fn(w, x):
+        return jnp.square(jnp.tanh(x[:1] @ w / 32) @ w.T).mean()
+
+if mode == "resident":
+    params = jax.jit(init)()
+    state = optimizer.init(params)
+    updates, state = optimizer.update(jax.grad(loss_fn)(params, x), state, params)
+    jax.block_until_ready(optax.apply_updates(params, updates))
+else:
+    config = ji.Config(device_memory="64MiB", host_memory="64MiB", nvme_dir=nvme_dir, nvme_io=mode)
+    with ji.Engine(loss_fn, init, optimizer, config) as engine:
+        losses = [engine.step(x).loss for _ in range(2)] + [engine.apply(loss_fn, x)]
+        assert losses[0] > losses[1] > losses[2], losses
+        assert np.isfinite(jax.tree.leaves(engine.params)[-1][-2:]).all()
+"""
+# A child's count starts from its parent's size, so the measured process gets a small parent.
+MEASURE = """
+import resource, subprocess, sys
+subprocess.run(sys.argv[1:], check=True)
+print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss // 1024)
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="the promise is measured on Linux")
+@pytest.mark.parametrize(
+    ("model", "mode"),
+    [("layers", "direct"), ("layers", "tensorstore"), ("matrix", "direct"), ("layers", "resident")],
+)
+def test_only_the_engine_keeps_the_limit(model, mode, tmp_path):
+    command = [sys.executable, "-c", MEASURE, sys.executable, "-c", SCRIPT, model, mode, tmp_path]
+    environment = os.environ | {"JAX_PLATFORMS": "cpu"}
+    peak = int(subprocess.check_output(command, env=environment))
+    print(f"{model}, {mode}: {peak} MiB of {LIMIT_MIB}")
+    assert (peak <= LIMIT_MIB) == (mode != "resident")

@@ -1,0 +1,119 @@
+"""Schedules are safe in any order that the scoreboard allows, and their lanes overlap."""
+
+import random
+import time
+from pathlib import Path
+
+import numpy as np
+import problems
+import pytest
+from reference import adamw
+
+import jinfinity as ji
+from jinfinity.planning.actions import Buffer, Free, Register
+from jinfinity.runtime.performer import Performer
+from jinfinity.runtime.scoreboard import Scoreboard
+
+PROBLEM = problems.mlp(layers=12, width=128)
+
+
+def engine_on_disk(tmp_path, clip, host_memory="1MiB"):
+    tiers = {"param_tier": "nvme", "optimizer_tier": "nvme", "activation_tier": "nvme"}
+    config = ji.Config(device_memory="1MiB", host_memory=host_memory, nvme_dir=tmp_path, **tiers)
+    return ji.Engine(PROBLEM.loss_fn, PROBLEM.init, adamw(clip=clip), config)
+
+
+def versions_read(actions, order):
+    """For each action, which action last wrote each thing that it touches."""
+    writer, seen = {}, {}
+    for index in order:
+        job, action = actions[index]
+        names = [
+            (job, x) if isinstance(x, Register | Buffer) else x
+            for x in (*action.reads, *action.writes)
+        ]
+        seen[index] = [writer.get(name) for name in names]
+        writer.update(dict.fromkeys(names[len(action.reads) :], index))
+    return seen
+
+
+@pytest.mark.parametrize("clip", [False, True])
+@pytest.mark.parametrize("host_memory", [300_000, "1MiB"])
+def test_any_order_of_completion_is_safe_and_ends(clip, host_memory, tmp_path):
+    with engine_on_disk(tmp_path, clip, host_memory) as engine:
+        engine.step(*PROBLEM.arguments(0))
+        placed = engine._state.placed
+    schedules = [placed.first, placed.steady or placed.first, placed.flush or placed.first]
+    actions = [(job, action) for job, x in enumerate(schedules) for action in x.actions]
+    expected = versions_read(actions, range(len(actions)))
+
+    for seed in range(10):
+        rng, board, order = random.Random(seed), Scoreboard(), []
+        board.capacity = placed.working_bytes - sum(x.nbytes for x in placed.first.inputs)
+        running = [
+            task for i, (_, action) in enumerate(actions) for task in board.submit(action, i)
+        ]
+        pool, registers = np.full(placed.pool_bytes, -1), {}
+        while running:
+            task = running.pop(rng.choice([0, -1, rng.randrange(len(running))]))
+            order.append(task.job)
+            job, action = actions[task.job]
+            for place in action.writes:
+                if isinstance(place, Buffer):
+                    owner = -1 if isinstance(action, Free) else id(place) + job
+                    assert place.end <= len(pool)
+                    assert pool[place.offset] in (-1, id(place) + job)
+                    assert np.ptp(pool[place.offset : place.end : 4096]) == 0
+                    pool[place.offset : place.end : 4096] = owner
+                elif isinstance(place, Register):
+                    registers[job, place] = 0 if isinstance(action, Free) else place.nbytes
+            assert sum(registers.values()) + action.scratch_bytes <= board.capacity
+            running += board.finish(task)
+        assert versions_read(actions, order) == expected
+        assert order != sorted(order)
+        assert (board.unfinished, board.device_bytes, board.pool_bytes) == (0, 0, 0)
+
+
+@pytest.mark.parametrize("clip", [False, True])
+def test_every_lane_works_while_the_device_is_busy(clip, tmp_path, monkeypatch):
+    perform = Performer.perform
+
+    def slowed(self, action, job):
+        time.sleep({"compute": 0.03, None: 0}.get(action.lane, 0.003))
+        return perform(self, action, job)
+
+    def overlapping(phase):
+        runs = [event for event in events if event.name.startswith(phase)]
+        return {x.lane for x in events if any(run.start < x.end < run.end for run in runs)}
+
+    monkeypatch.setattr(Performer, "perform", slowed)
+    with engine_on_disk(tmp_path, clip, "1.4MiB") as engine:
+        for step in range(2):
+            engine.step(*PROBLEM.arguments(step))
+        events = engine.stats().events
+    assert overlapping("backward") == {"read", "put", "get", "update", "write"}
+    assert overlapping("forward") >= {"read", "put"}
+    # With a clip, updates run ahead of the next forward pass, and otherwise during backward.
+    updates = [event for event in events if event.name.startswith("update")]
+    stages = [event for event in events if event.name.startswith("forward" if clip else "backward")]
+    assert any(run.start < x.end < run.end for x in updates for run in stages)
+
+
+@pytest.mark.parametrize(("clip", "most"), [(False, 28), (True, 36)])
+def test_disk_traffic_for_each_parameter(clip, most, tmp_path):
+    """Counted by the operating system. Whole pages and the activations come on top of `most`."""
+
+    def moved():
+        engine._state._runtime.drain()
+        counts = dict(line.split(": ") for line in Path("/proc/self/io").read_text().splitlines())
+        return int(counts["rchar"]) + int(counts["wchar"])
+
+    problem = problems.mlp(layers=16, width=512)
+    tiers = {"param_tier": "nvme", "optimizer_tier": "nvme", "nvme_dir": tmp_path}
+    config = ji.Config(device_memory="8MiB", host_memory="8MiB", **tiers)
+    with ji.Engine(problem.loss_fn, problem.init, adamw(clip=clip), config) as engine:
+        for step in range(3):
+            before = moved()
+            engine.step(*problem.arguments(step))
+        traffic = (moved() - before) / (problem.weight_bytes / 4)
+    assert most - 4 < traffic < most + 0.5
