@@ -4,6 +4,7 @@ A schedule is correct when run one action at a time, in order. Each action names
 writes, and that alone decides what the runtime may overlap.
 """
 
+import functools
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import ClassVar, Literal, NamedTuple
@@ -73,6 +74,10 @@ class Action:
     def scratch_bytes(self) -> int:
         """Device memory that it needs only while it runs."""
         return 0
+
+    @functools.cached_property
+    def name(self) -> str:
+        return str(self)
 
     def __str__(self) -> str:
         reads, writes = (", ".join(map(str, dict.fromkeys(x))) for x in (self.reads, self.writes))

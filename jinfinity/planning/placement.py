@@ -2,7 +2,7 @@
 
 The device first gets what the schedule cannot do without. What is left goes to room for transfers
 to run ahead, then to activations, then to whole chunks. The host likewise gets its pool, and then
-weights, activations and optimizer state. The rest goes to disk.
+activations, weights and optimizer state. The rest goes to disk.
 """
 
 import contextlib
@@ -23,7 +23,9 @@ from jinfinity.planning.work import Placement, Work
 
 _ENDLESS = 1 << 62
 # A pool this many times what one visit holds lets it read, update and write at once.
-_POOL_DEPTH = 4
+_DEEP_POOL = 4
+# This much still hides the disk behind most stages, and is worth it to keep activations off it.
+_SHALLOW_POOL = 2
 
 
 @dataclass(frozen=True, eq=False)
@@ -82,9 +84,12 @@ class _Placer:
         self._work, self._budgets, self._config = work, budgets, config
         self._chunks = work.layout.chunks
         # In the order in which they deserve the host.
-        self._settings: dict[Slot, str] = {x.weights: config.param_tier for x in self._chunks}
+        self._settings: dict[Slot, str] = {}
         if config.activation_tier != "device":
-            self._settings |= dict.fromkeys(work.activations.values(), config.activation_tier)
+            # The latest are needed back soonest.
+            latest_first = reversed(work.activations.values())
+            self._settings |= dict.fromkeys(latest_first, config.activation_tier)
+        self._settings |= {chunk.weights: config.param_tier for chunk in self._chunks}
         for chunk in self._chunks:
             self._settings |= dict.fromkeys(work.optimizer_slots(chunk), config.optimizer_tier)
 
@@ -158,17 +163,19 @@ class _Placer:
         host, tiers = self._budgets.host_memory, placement.tiers
         if (
             self._config.nvme_dir is not None
-            and _stored(tiers, "host") + 2 * trial.pool_bytes > host
+            and _stored(tiers, "host") + _SHALLOW_POOL * trial.pool_bytes > host
         ):
             tiers.update(dict.fromkeys(undecided, "nvme"))
             trial = self._schedule(placement, _ENDLESS)
-            room = host - _stored(tiers, "host") - _POOL_DEPTH * trial.pool_bytes
+            room = host - _stored(tiers, "host")
+            activations = set(self._work.activations.values())
             for slot in undecided:
-                if slot.nbytes <= room:
+                depth = _SHALLOW_POOL if slot in activations else _DEEP_POOL
+                if slot.nbytes <= room - depth * trial.pool_bytes:
                     tiers[slot], room = "host", room - slot.nbytes
 
         stored = _stored(tiers, "host")
-        largest = min((host - stored) // PAGE * PAGE, _POOL_DEPTH * trial.pool_bytes)
+        largest = min((host - stored) // PAGE * PAGE, _DEEP_POOL * trial.pool_bytes)
         # Whether the ring finds its gaps is not monotonic in its size, so after the largest size
         # the search goes up from the least, and finds the same answer under any budget.
         for pool in (largest, *_growing(trial.pool_bytes)):

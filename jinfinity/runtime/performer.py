@@ -57,8 +57,8 @@ class Performer:
             case act.Keep():
                 self._keep(action, job)
             case act.Run(routine=routine, inputs=inputs, outputs=outputs):
-                self.heap.make_room(routine.scratch_bytes + sum(x.nbytes for x in outputs))
-                results = routine.executable(*(self._array(ref, job) for ref in inputs))
+                with self.heap.dispatching(routine.scratch_bytes, sum(x.nbytes for x in outputs)):
+                    results = routine.executable(*(self._array(ref, job) for ref in inputs))
                 for register, result in zip(outputs, jax.block_until_ready(results), strict=True):
                     job.registers[register] = [result]
             case act.Return(results=results):

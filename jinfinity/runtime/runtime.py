@@ -32,7 +32,7 @@ class Runtime:
         self._changed = threading.Condition()
         self._queues = {lane: queue.SimpleQueue[Task | None]() for lane in _THREADS}
         self._threads: list[threading.Thread] = []
-        self._events: deque[tuple[Any, float, float]] = deque(maxlen=_EVENTS_KEPT)
+        self._events: deque[Event] = deque(maxlen=_EVENTS_KEPT)
         self._is_closing = False
         self._input_bytes = 0
         self.failure: BaseException | None = None
@@ -71,8 +71,7 @@ class Runtime:
 
     def events(self) -> tuple[Event, ...]:
         with self._changed:
-            events = list(self._events)
-        return tuple(Event(action.lane, str(action), start, end) for action, start, end in events)
+            return tuple(self._events)
 
     def close(self) -> None:
         """Abandons what has not started, and waits for what has."""
@@ -118,7 +117,7 @@ class Runtime:
                 with self._changed:
                     self.moved[lane] += moved
                     self.compute_seconds += end - start if isinstance(task.action, Run) else 0
-                    self._events.append((task.action, start, end))
+                    self._events.append(Event(lane, task.action.name, start, end))
                     has_results = task.job.results is not None
                     self._dispatch(self._board.finish(task))
                     if has_results or not self._board.unfinished:

@@ -1,0 +1,13 @@
+import re
+from pathlib import Path
+
+
+def test_the_manuals_example_runs(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    manual = (Path(__file__).parents[1] / "docs" / "engine.md").read_text()
+    (example,) = re.findall(r"```python\n(.*?)```", manual, re.DOTALL)
+    names = {}
+    exec(example, names)
+    assert names["predictions"].shape == (16, 8)
+    assert names["engine"].stats().nvme.written_bytes > 0
+    assert "optimizer state" in capsys.readouterr().out
