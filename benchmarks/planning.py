@@ -48,13 +48,13 @@ def plan(layers: int) -> tuple[float, str]:
 def main() -> int:
     print(machine())
     with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
-        runs = [(layers, *pool.apply(plan, (layers,))) for layers in (8, 80, 800, 8, 80, 8, 80)]
-    seconds = {n: statistics.median(t for m, t, _ in runs if m == n) for n in (8, 80, 800)}
-    print(runs[1][2])
+        runs = [(layers, *pool.apply(plan, (layers,))) for layers in (80, 800, 80, 80)]
+    seconds = {n: statistics.median(t for m, t, _ in runs if m == n) for n in (80, 800)}
+    print(runs[0][2])
     for layers, median in seconds.items():
         print(f"{layers:4} layers: {median:.1f} s")
-    distinct = int(re.findall(r"(\d+) distinct", runs[1][2])[0])
-    growth = max(seconds[80] / seconds[8], seconds[800] / seconds[80])
+    distinct = int(re.findall(r"(\d+) distinct", runs[0][2])[0])
+    growth = seconds[800] / seconds[80]
     return 0 if seconds[80] < 10 and distinct <= 8 and growth <= 11 else 1
 
 

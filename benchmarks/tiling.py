@@ -40,12 +40,14 @@ def trains(hidden: int, matmul: Callable[..., jax.Array], config: ji.Config) -> 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device-memory", default="64MiB")
-    parser.add_argument("--most", type=int, default=16384, help="16384 needs 9 GB of disk")
+    parser.add_argument("--most", type=int, default=8192, help="8192 needs 2.2 GB of disk")
     parser.add_argument("--dir", default=".")
     args = parser.parse_args()
     largest = {}
     with tempfile.TemporaryDirectory(dir=args.dir) as nvme_dir:
-        config = ji.Config(device_memory=args.device_memory, host_memory="256MiB", nvme_dir=nvme_dir)
+        config = ji.Config(
+            device_memory=args.device_memory, host_memory="256MiB", nvme_dir=nvme_dir
+        )
         for name, matmul in (("whole", opaque_matmul), ("tiled", jnp.matmul)):
             hidden = 128
             while hidden < args.most and trains(2 * hidden, matmul, config):

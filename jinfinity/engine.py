@@ -21,7 +21,7 @@ from jinfinity.optim.updater import Updater
 from jinfinity.planning.fitting import Request, fit
 from jinfinity.planning.placement import Placed
 from jinfinity.planning.report import Plan, report
-from jinfinity.program.pieces import pieces
+from jinfinity.program.pieces import Room, pieces
 from jinfinity.program.routines import Routines
 from jinfinity.runtime.stats import Stats
 from jinfinity.state import Leaf, State
@@ -29,6 +29,7 @@ from jinfinity.tracing import (
     Weights,
     adopted_state,
     arguments,
+    blaming,
     trace_function,
     trace_loss,
     trace_optimizer,
@@ -92,10 +93,11 @@ class Engine:
         self._budgets = budgets(config, self._device)
         self._weights = Weights(params)
         self._optimizer = trace_optimizer(optimizer, self._weights)
-        room = self._budgets.device_memory
-        weights = self._weights.sources(self._device, room)
+        self._state = State(config, self._budgets, self._device)
+        room = Room(self._device, self._budgets.device_memory, self._state.stored_on_device)
+        weights = self._weights.sources(room)
         if opt_state is None:
-            state: Sequence[LazyArray] = pieces(self._optimizer.init, weights, self._device, room)
+            state: Sequence[LazyArray] = pieces(self._optimizer.init, weights, room)
         else:
             state = adopted_state(opt_state, self._optimizer)
         # Until the first step these are the truth, and the tiers at most a copy for `apply`.
@@ -104,7 +106,6 @@ class Engine:
         self._routines = Routines(self._device)
         self._plans: OrderedDict[Hashable, tuple[Placed, Any, list[Any]]] = OrderedDict()
         self._steps = 0
-        self._state = State(config, self._budgets, self._device)
         self._close = weakref.finalize(self, self._state.close)
 
     def step(self, batch: Any, *rest: Any, weights: Any = None) -> StepResult:
@@ -142,6 +143,9 @@ class Engine:
         """`fn(params, *args)` on the current weights, forward only. It does not alter training."""
         self._check_open()
         traced = arguments(args)
+        if self._state.placed is None:
+            # Any plan so far is on a layout whose creation failed.
+            self._plans.clear()
 
         def request() -> tuple[Request, Any]:
             graph, tree = trace_function(fn, self._weights, traced)
@@ -201,7 +205,8 @@ class Engine:
             key = object()
         if key not in self._plans:
             wanted, tree = request()
-            placed = fit(wanted, self._budgets, self._config, self._routines)
+            with blaming("Differentiating or compiling the function"):
+                placed = fit(wanted, self._budgets, self._config, self._routines)
             values = placed.work.program.constants()
             constants = [
                 x.constant if x.is_key else np.asarray(x.constant, x.dtype) for x in values
@@ -267,7 +272,8 @@ def plan(
         graph, len(weights.types), trace_optimizer(optimizer, weights), batches.shared
     )
     limits = budgets(config, device)
-    return report(fit(request, limits, config, Routines(device)), limits)
+    with blaming("Differentiating or compiling the function"):
+        return report(fit(request, limits, config, Routines(device)), limits)
 
 
 def _check_arguments(loss_fn: object, config: object) -> None:

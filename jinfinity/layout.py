@@ -146,6 +146,15 @@ class BoxedArray(abc.ABC):
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         return np.asarray(self[...], dtype)
 
+    def __bool__(self) -> bool:
+        return bool(self[...])
+
+    def __int__(self) -> int:
+        return int(self[...])
+
+    def __float__(self) -> float:
+        return float(self[...])
+
     def __repr__(self) -> str:
         return f"{type(self).__name__}(shape={self.shape}, dtype={self.dtype})"
 

@@ -64,6 +64,8 @@ class State:
     def start(self, placed: Placed, inputs: Sequence[Any]) -> Callable[[], list[Any]]:
         """Starts a plan on the held layout. Returns the function that waits for its results."""
         self._runtime.check()
+        assert self.placed is not None
+        assert placed.work.layout is self.placed.work.layout
         if placed is not self.placed:
             self.finish()
             self._tiers.check_disk(placed.placement.tiers)
@@ -78,7 +80,8 @@ class State:
         self._is_behind = placed.steady is not None
 
         def wait() -> list[Any]:
-            results = self._runtime.results(job)
+            # A forward pass runs alone and writes no state, so its failure harms nothing.
+            results = self._runtime.results(job, is_harmless=placed.work.optimizer is None)
             self._seconds += time.perf_counter() - began
             return results
 
@@ -101,6 +104,9 @@ class State:
                 target = result[where]
                 self._tiers.read(slot, index, within(common, cell), target)
         return result
+
+    def stored_on_device(self) -> int:
+        return self._stored["device"] if self.placed else 0
 
     def stats(self, steps: int) -> Stats:
         runtime, moved = self._runtime, self._runtime.moved

@@ -1,8 +1,10 @@
 """The user's pytrees and functions as graphs, with errors for what cannot be one."""
 
 import contextlib
+import enum
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
+from types import FunctionType
 from typing import Any
 
 import jax
@@ -13,21 +15,24 @@ from jinfinity.errors import Error
 from jinfinity.layout import LazyArray
 from jinfinity.program.graph import Graph, trace
 from jinfinity.program.optimizer import OptimizerProgram, split_optimizer
-from jinfinity.program.pieces import pieces
+from jinfinity.program.pieces import Room, pieces
 
 _Abstract = jax.ShapeDtypeStruct
+# These become part of a plan, so they must not be able to change behind its back.
+_FIXED = (bool, str, bytes, enum.Enum, np.dtype, type, FunctionType)
 
 
 @contextlib.contextmanager
-def _blaming(culprit: str) -> Iterator[None]:
+def blaming(culprit: str) -> Iterator[None]:
+    """Turns what JAX raises about the user's code into an `Error`."""
     try:
         yield
     except Error:
         raise
     except Exception as error:
         raise Error(
-            f"{culprit} failed when traced: {type(error).__name__}: {error}\n"
-            "It must work under jax.jit; the traceback above shows where it does not."
+            f"{culprit} failed: {type(error).__name__}: {error}\n"
+            "It must work under jax.jit, and a loss under jax.grad; the traceback shows where not."
         ) from error
 
 
@@ -54,7 +59,7 @@ class Weights:
         self._init: Graph | None = None
         self._arrays: list[Any] = []
         if callable(params) and jax.tree_util.all_leaves([params]):
-            with _blaming("The params function"):
+            with blaming("The params function"):
                 self._init, self.tree = trace(params)
             self.types = [value.abstract() for value in self._init.outputs]
         else:
@@ -67,15 +72,20 @@ class Weights:
                     f"params{jax.tree_util.keystr(path)} is a random key. Keep keys out of params "
                     "(in NNX, split by nnx.Param) and pass them to step after the batch."
                 )
+            if jax.dtypes.itemsize_bits(leaf.dtype) < 8:
+                raise Error(
+                    f"params{jax.tree_util.keystr(path)} is {leaf.dtype}, which is narrower than "
+                    "a byte. Store it in int8, or pack several values into each uint8."
+                )
 
     def abstract(self) -> Any:
         return jax.tree.unflatten(self.tree, self.types)
 
-    def sources(self, device: Any, room: int) -> Sequence[LazyArray]:
+    def sources(self, room: Room) -> Sequence[LazyArray]:
         """The first contents of each leaf."""
         if any(not hasattr(leaf, "__getitem__") for leaf in self._arrays):
             raise Error("params holds shapes with no values. Pass arrays, or a function for them.")
-        return self._arrays if self._init is None else pieces(self._init, (), device, room)
+        return self._arrays if self._init is None else pieces(self._init, (), room)
 
     def forget(self) -> None:
         """Lets go of the caller's arrays."""
@@ -107,9 +117,14 @@ def arguments(args: tuple[Any, ...]) -> Arguments:
             )
         elif isinstance(leaf, int | float | complex) and not isinstance(leaf, bool):
             types.append(_Abstract((), jax.numpy.result_type(leaf), weak_type=True))
-        else:
+        elif isinstance(leaf, _FIXED):
             fixed[index] = leaf
             continue
+        else:
+            raise Error(
+                f"An argument holds a {type(leaf).__name__}, which is neither an array nor a "
+                "pytree. Pass its arrays in a dict or a tuple, or register it as a pytree."
+            )
         arrays.append(
             leaf if isinstance(leaf, jax.Array | _Abstract) else np.asarray(leaf, types[-1].dtype)
         )
@@ -126,7 +141,7 @@ def arguments(args: tuple[Any, ...]) -> Arguments:
 
 def trace_function(fn: Callable[..., Any], weights: Weights, args: Arguments) -> tuple[Graph, Any]:
     """The graph of `fn(params, *args)`, and the structure of its result."""
-    with _blaming("The function"):
+    with blaming("The function"):
         return trace(
             lambda params, xs: fn(params, *args.rebuild(xs)), weights.abstract(), args.types
         )
@@ -157,7 +172,7 @@ def trace_loss(
             )
         return loss, aux
 
-    with _blaming("loss_fn"):
+    with blaming("loss_fn"):
         return trace(checked, weights.abstract(), args.types)
 
 
@@ -167,7 +182,7 @@ def trace_optimizer(optimizer: optax.GradientTransformation, weights: Weights) -
             f"optimizer is a {type(optimizer).__name__}. Pass an optax transformation, such as "
             "optax.adamw(3e-4)."
         )
-    with _blaming("The optimizer"):
+    with blaming("The optimizer"):
         return split_optimizer(optimizer, weights.abstract())
 
 

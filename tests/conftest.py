@@ -18,6 +18,13 @@ def _share_executables(tmp_path_factory):
 
 
 @pytest.fixture(autouse=True)
+def _compile_quickly(request):
+    """Most tests run tiny models once, so they spend their time in LLVM's optimiser."""
+    is_real = any(map(request.node.get_closest_marker, ("slow", "optimized")))
+    jax.config.update("jax_disable_most_optimizations", not is_real)
+
+
+@pytest.fixture(autouse=True)
 def _poison_freed_buffers(monkeypatch):
     monkeypatch.setattr(Performer, "poisons", True)
 

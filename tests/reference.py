@@ -61,9 +61,9 @@ def resident(problem, optimizer, steps):
     return Outcome(losses, auxes, to_numpy(params), to_numpy(state))
 
 
-def streamed(problem, optimizer, steps, **settings):
-    config = ji.Config(**settings)
-    with ji.Engine(problem.loss_fn, problem.init, optimizer, config, has_aux=problem.has_aux) as e:
+def streamed(problem, optimizer, steps, params=None, **settings):
+    config, params = ji.Config(**settings), problem.init if params is None else params
+    with ji.Engine(problem.loss_fn, params, optimizer, config, has_aux=problem.has_aux) as e:
         results = [e.step(*problem.arguments(index)) for index in range(steps)]
         losses, auxes = [float(x.loss) for x in results], [to_numpy(x.aux) for x in results]
         return Outcome(losses, auxes, to_numpy(e.params), to_numpy(e.opt_state), e.stats())

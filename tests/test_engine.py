@@ -13,6 +13,7 @@ from problems import features, mlp_apply, mlp_loss
 from reference import adamw, assert_close, assert_same_bits, resident, to_numpy
 
 import jinfinity as ji
+from jinfinity.layout import BoxedArray, slices
 
 PROBLEM = problems.mlp(width=64)
 
@@ -195,3 +196,33 @@ def test_callbacks_fire_as_often_as_under_jax_grad(config):
         engine.step(batch(0))
         assert_close(to_numpy(engine.params), jax.tree.map(jnp.subtract, params, gradients))
     assert calls == expected
+
+
+def test_a_scalar_bfloat16_leaf_and_a_weakly_typed_factor(config):
+    reverse = jax.custom_vjp(lambda x, scale: x)
+    reverse.defvjp(lambda x, scale: (x, scale), lambda scale, g: (-scale * g, None))
+    params = jnp.bfloat16(2)
+    with ji.Engine(lambda w, x, s: reverse(w, s) * x, params, optax.sgd(1.0), config) as engine:
+        engine.step(jnp.bfloat16(3), 0.5)
+        assert float(engine.params) == 3.5
+
+
+def test_an_interrupted_first_apply_leaves_nothing_behind(config):
+    class Flaky(BoxedArray):
+        is_failing = True
+
+        def read(self, box):
+            if self.is_failing:
+                raise KeyboardInterrupt
+            return values[slices(box)]
+
+    def rows(w, x):
+        return x @ w[:64]
+
+    values = features(0, (200, 64))
+    with ji.Engine(rows, leaf := Flaky(values.shape, values.dtype), adamw(), config) as engine:
+        with pytest.raises(KeyboardInterrupt):
+            engine.apply(rows, batch(0))
+        leaf.is_failing = False
+        assert_close(engine.apply(lambda w: w.max(1)), values.max(1))
+        assert_close(engine.apply(rows, batch(0)), batch(0) @ values[:64])

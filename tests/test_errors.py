@@ -132,6 +132,11 @@ def test_an_initialiser_that_needs_the_whole_leaf_is_refused():
         ({"loss_fn": lambda p, x: None}, "NoneType"),
         ({"has_aux": True}, "did not return a pair"),
         ({"loss_fn": lambda p, x: p["missing"]}, "loss_fn failed.*TypeError"),
+        (
+            {"loss_fn": lambda p, x: jax.lax.while_loop(jnp.isnan, jnp.sin, mlp_loss(p, x))},
+            "Differentiating.*while_loop",
+        ),
+        ({"params": jnp.zeros(4, jnp.int4)}, "narrower than a byte"),
         ({"loss_fn": 3}, "loss_fn is a int"),
         ({"params": {"a": "text"}}, r"params\['a'\] is a str"),
         ({"params": lambda: {"key": jax.random.key(0)}}, "random key"),
@@ -216,5 +221,16 @@ def test_an_exception_in_a_callback_reaches_the_caller():
     def loss_fn(params, x):
         return mlp_loss(params, jax.pure_callback(fail, x, x))
 
-    with pytest.raises(ji.Error, match="no such token"):
-        one_step(loss_fn)
+    with ji.Engine(loss_fn, PROBLEM.init, adamw(), ji.Config(device_memory=100_000)) as engine:
+        with pytest.raises(ji.Error, match="no such token"):
+            engine.apply(loss_fn, BATCH)
+        # A failed evaluation has changed nothing, but a failed step may have.
+        assert_close(engine.apply(mlp_loss, BATCH), mlp_loss(PROBLEM.init(), BATCH))
+        with pytest.raises(ji.Error, match=r"(?s)no such token.*has stopped"):
+            engine.step(BATCH)
+
+
+def test_a_batch_that_is_not_a_pytree_is_refused():
+    engine = ji.Engine(lambda p, batch: mlp_loss(p, batch["x"]), PROBLEM.init, adamw())
+    with engine, pytest.raises(ji.Error, match="UserDict, which is neither"):
+        engine.step(collections.UserDict(x=BATCH))

@@ -82,3 +82,10 @@ def test_a_batch_that_cannot_be_split_or_weighted_is_refused(rows, weights, word
     engine = ji.Engine(mlp_loss, problems.mlp().init, adamw(), ji.Config(micro_batches=2))
     with engine, pytest.raises(ji.Error, match=words):
         engine.step(features(0, (rows, 32)), weights=weights)
+
+
+def test_narrow_gradients_are_summed_in_float32():
+    params, config = jnp.ones(4, jnp.bfloat16), ji.Config(micro_batches=100)
+    with ji.Engine(lambda w, x: (w * x).sum(), params, recorder(), config) as engine:
+        engine.step(jnp.full((100, 4), 3, jnp.bfloat16))
+        np.testing.assert_array_equal(np.asarray(engine.opt_state[0].trace, np.float32), 3)

@@ -59,6 +59,9 @@ OTHERS = {
     "clipped update": optax.chain(optax.adam(1e-2, **EPS), optax.clip(5e-3)),
     "if finite": optax.apply_if_finite(optax.adam(1e-2, **EPS), 3),
     "multi steps": optax.MultiSteps(optax.adam(1e-2, **EPS), 2),
+    "frozen ahead of momentum": optax.chain(
+        optax.freeze([{"w": True, "b": False}] * 3), optax.sgd(0.1, 0.9)
+    ),
     "ema": optax.chain(optax.adam(1e-2, **EPS), optax.ema(0.9)),
 }
 

@@ -3,14 +3,20 @@
 import functools
 import itertools
 
+import jax
 import problems
 import pytest
-from reference import adamw, assert_same_bits, assert_same_run, resident, streamed
+from reference import adamw, assert_same_bits, assert_same_run, resident, streamed, to_numpy
 
 import jinfinity as ji
 
 PROBLEMS = {"linen": problems.linen_transformer, "nnx": problems.nnx_model}
 TIERS = ("device", "host", "nvme")
+
+
+@functools.cache
+def initial(model):
+    return to_numpy(jax.jit(PROBLEMS[model]().init)())
 
 
 @functools.cache
@@ -31,6 +37,7 @@ def test_every_pair_of_tiers_follows_optax(model, param_tier, optimizer_tier, cl
         problem,
         adamw(clip=clip),
         5,
+        initial(model),
         device_memory=budgets["device"],
         host_memory=budgets["host"],
         nvme_dir=tmp_path,
@@ -53,6 +60,7 @@ def test_tiers_and_io_paths_give_equal_bits(clip, tmp_path):
             problem,
             adamw(clip=clip),
             5,
+            initial("nnx"),
             param_tier=param_tier,
             optimizer_tier=optimizer_tier,
             activation_tier=optimizer_tier,

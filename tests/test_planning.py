@@ -46,7 +46,9 @@ def test_layers_that_differ_only_in_literals_share_an_executable():
 
 def scanned(layers):
     def loss_fn(params, x):
-        return jnp.square(jax.lax.scan(lambda x, w: (jnp.tanh(x @ w), None), x, params)[0]).mean()
+        return jnp.square(
+            jax.lax.scan(lambda x, w: (x + jnp.tanh(x @ w) / 16, None), x, params)[0]
+        ).mean()
 
     return Problem(
         loss_fn, lambda: normal(0, layers, 60, 60), lambda step: (features(step, (64, 60)),)
@@ -70,7 +72,7 @@ def test_the_device_peak_is_flat_in_depth_with_activations_offloaded(device):
 def test_auto_offloads_the_activations_that_do_not_fit(tmp_path):
     problem = scanned(64)
     run = streamed(
-        problem, adamw(), 2, device_memory=300_000, host_memory=600_000, nvme_dir=tmp_path
+        problem, adamw(), 2, device_memory=300_000, host_memory=300_000, nvme_dir=tmp_path
     )
     assert_same_run(run, resident(problem, adamw(), 2))
     assert any(event.name.startswith("read activation") for event in run.stats.events)

@@ -12,7 +12,7 @@ from reference import assert_same_bits, to_numpy
 import jinfinity as ji
 from jinfinity.layout import BoxedArray, blocks, slices, whole
 from jinfinity.program.graph import trace
-from jinfinity.program.pieces import pieces
+from jinfinity.program.pieces import Room, pieces
 
 
 def random_box(rng, shape):
@@ -60,7 +60,7 @@ def test_a_box_of_a_chain_of_views(seed):
         return x
 
     x = np.arange(360, dtype=np.int32).reshape(6, 5, 12)
-    (lazy,) = pieces(trace(chain, x)[0], [x], jax.devices()[0], 1 << 30)
+    (lazy,) = pieces(trace(chain, x)[0], [x], Room(jax.devices()[0], 1 << 30))
     expected, rng = np.asarray(jax.jit(chain)(x)), np.random.default_rng(seed)
     for _ in range(2):
         box = random_box(rng, expected.shape)
@@ -81,6 +81,7 @@ INITIALISERS = {
 }
 
 
+@pytest.mark.optimized
 @pytest.mark.parametrize("name", INITIALISERS)
 def test_a_leaf_of_ten_times_the_budget_has_the_bits_of_jit(name):
     def init():
@@ -92,10 +93,25 @@ def test_a_leaf_of_ten_times_the_budget_has_the_bits_of_jit(name):
         assert_same_bits(to_numpy(engine.params), expected)
 
 
+def test_float64_under_the_context_manager():
+    def init():
+        return jax.random.normal(jax.random.key(0), (600, 50), np.float64)
+
+    def loss_fn(table, ids):
+        return jnp.square(table[ids]).sum()
+
+    with jax.enable_x64(True):
+        table, ids = np.asarray(jax.jit(init)()), np.array([3, 599])
+        with ji.Engine(loss_fn, init, optax.sgd(0.25), ji.Config(device_memory=100_000)) as engine:
+            engine.step(ids)
+            halved = np.where(np.isin(np.arange(600), ids)[:, None], table / 2, table)
+            assert_same_bits(to_numpy(engine.params), halved)
+
+
 def test_random_bits_past_four_billion_elements():
     shape, key = (70_000, 70_001), jax.random.key(1)
     graph, _ = trace(lambda: jax.random.bits(key, shape))
-    (lazy,) = pieces(graph, [], jax.devices()[0], 1 << 20)
+    (lazy,) = pieces(graph, [], Room(jax.devices()[0], 1 << 20))
     row, column = divmod(2**32 - 2, shape[1])
     indices = np.add.outer(np.arange(row, row + 2) * shape[1], np.arange(column, column + 4))
     words = np.concatenate(np.divmod(indices.ravel(), 2**32)).astype(np.uint32)

@@ -187,6 +187,15 @@ def custom_vjp_rules_that_differ(params, x):
     return score(x)
 
 
+@case(listed)
+def custom_vjp_with_its_own_forward_rule(params, x):
+    dense = jax.custom_vjp(lambda x, w: x @ w)
+    dense.defvjp(lambda x, w: (x @ w / 2, (x, w)), lambda r, g: (g @ r[1].T, r[0].T @ g))
+    for w in jax.device_put(params):
+        x = x + jnp.tanh(dense(x, w)) / 2
+    return score(x)
+
+
 def scaled_jvp(scale):
     squash = jax.custom_jvp(jnp.tanh)
     squash.defjvps(lambda tangent, _, x: scale * tangent)
@@ -306,6 +315,12 @@ def wide_convolution(kernel, x):
     return score(lax.conv_general_dilated(x, kernel, (1, 1), "VALID", dimension_numbers=numbers))
 
 
+@case(lambda: normal(0, 3, 2048, 6), lambda step: (features(step, (1, 3, 2048)),))
+def deep_convolution(kernel, x):
+    numbers = ("NWC", "WIO", "NWC")
+    return score(lax.conv_general_dilated(x, kernel, (1,), "VALID", dimension_numbers=numbers))
+
+
 @case(
     lambda: (normal(0, 190, 190), jnp.zeros((0, 3)), jnp.float32(2)),
     lambda step: (features(step, (3, 190)),),
@@ -347,7 +362,9 @@ def tied_embedding(embedding, ids):
 @case(table, lambda step: (np.array([0, 776, -1, -777, 777, 5000, -900, 300 + step]),))
 def embedding_with_indices_out_of_range(embedding, ids):
     filled = jnp.take(embedding, ids, axis=0, fill_value=0.5)
-    return score(filled + 2 * jnp.take(embedding, ids, axis=0, mode="clip"))
+    return score(
+        filled + embedding[jnp.asarray(ids)] + 2 * jnp.take(embedding, ids, axis=0, mode="clip")
+    )
 
 
 @case(lambda: (table(), table().T * 2), ids)

@@ -73,7 +73,7 @@ class Tiers:
         memory = self._memory[slot] if slot in self._memory else allocate(slot.nbytes)
         for entry, view in zip(slot.entries, slot.views(memory), strict=True):
             for box in blocks(entry.window.box, FILE_BYTES // entry.dtype.itemsize):
-                view[slices(within(box, entry.window.box))] = source(entry, box)
+                view[slices(within(box, entry.window.box))] = np.asarray(source(entry, box))
         self._store(slot, memory)
 
     def read(self, slot: Slot, index: int, box: Box, into: np.ndarray) -> None:

@@ -18,15 +18,17 @@ from jinfinity.planning.work import Placement, Work
 from jinfinity.program import compat, stages
 from jinfinity.program.calls import Program
 from jinfinity.program.cutting import Stage, cut
-from jinfinity.program.graph import Graph, Op
+from jinfinity.program.graph import Graph, Op, uncollected
 from jinfinity.program.microbatches import repeated
 from jinfinity.program.optimizer import OptimizerProgram
 from jinfinity.program.routines import Routines
 from jinfinity.program.windows import Windowed, windowed
-from jinfinity.sizes import MiB, format_size, parse_size
+from jinfinity.sizes import GiB, MiB, format_size, parse_size
 
 # A visit holds its weights, their gradient and two moments, while the next ones arrive.
 _STAGES_PER_BUDGET = 6
+# Larger stages would only take longer to compile and more memory to pass through.
+_LARGEST_STAGE = 4 * GiB
 _CHUNK_BYTES = 16 * MiB
 
 
@@ -50,6 +52,7 @@ class Request:
     placement: Placement | None = None
 
 
+@uncollected()
 def fit(request: Request, budgets: Budgets, config: Config, routines: Routines) -> Placed:
     """Raises a `BudgetError` with budgets that have been checked to fit, if these do not."""
     fitter = _Fitter(request, config, routines)
@@ -79,11 +82,14 @@ class _Fitter:
         self._models: dict[int, Windowed] = {}
         self._works: dict[object, Work] = {}
         weights = sum(value.nbytes for value in request.model.inputs[: request.leaves])
+        self._weight_bytes = weights
         # Finer windows than this would cost far more to plan and run than they could save.
         self._finest = _power_of_two(max(min(weights >> 7, 4 * MiB), weights >> 16, 256))
 
     def fit(self, budgets: Budgets) -> Placed | _Miss:
         limit = max(_power_of_two(min(budgets) // _STAGES_PER_BUDGET), self._finest)
+        if self._weight_bytes > limit:
+            limit = min(limit, _LARGEST_STAGE)
         bulk_limit = budgets.device_memory
         closest: dict[str, _Miss] = {}
         while True:
@@ -97,7 +103,7 @@ class _Fitter:
             if setting not in closest or need < closest[setting].shortfall.need:
                 closest[setting] = miss
             budget = getattr(budgets, setting)
-            if setting == "device_memory" and len(stage.users) > 1:
+            if setting == "device_memory" and len(stage.users) > 1 and stage.bulk:
                 bulk_limit = min(bulk_limit, int(stage.bulk * min(max(budget / need, 0.5), 0.8)))
             elif limit > self._finest and _finer_tiles_may_help(miss, budget):
                 limit //= 2
@@ -186,7 +192,9 @@ def _explain(miss: _Miss, budgets: Budgets, enough: Budgets, config: Config) -> 
         )
         is_wrapper = any(map(compat.is_jaxpr, jax.tree.leaves(dict(miss.obstacle.params))))
         ways.append(
-            "wrap each layer instead" if is_wrapper else "split that leaf into smaller ones"
+            "wrap each layer instead of the whole"
+            if is_wrapper
+            else "split that leaf into smaller ones"
         )
     elif tier == "device":
         ways.append("use a smaller batch" + " or more micro_batches" * bool(miss.work.optimizer))

@@ -73,9 +73,4 @@ def has_counter_bits(key_dtype: Any, params: Mapping[str, Any], origin: Any) -> 
     """Whether each element of a `random_bits` is the Threefry hash of its own flat index."""
     with origin.ctx.manager:
         partitionable = jax.config.jax_threefry_partitionable  # type: ignore[attr-defined]
-    return (
-        partitionable
-        and str(key_dtype) == "key<fry>"
-        and params["bit_width"] <= 32
-        and params.get("num_streams", 1) == 1
-    )
+    return partitionable and str(key_dtype) == "key<fry>" and params.get("num_streams", 1) == 1

@@ -4,10 +4,12 @@ A pass over a graph is a `Builder` that overrides `add`, and is run by splicing 
 New operations are never put together by hand: `Builder.call` traces ordinary JAX code for them.
 """
 
+import contextlib
 import functools
+import gc
 import math
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import jax
@@ -26,6 +28,7 @@ class Value:
     dtype: Any
     producer: "Op | None" = field(default=None, repr=False)
     constant: Any = field(default=None, repr=False)
+    weak_type: bool = False
 
     @property
     def size(self) -> int:
@@ -49,10 +52,12 @@ class Value:
 
     def like(self) -> "Value":
         """A new input of the same type."""
-        return Value(self.shape, self.dtype)
+        return Value(self.shape, self.dtype, weak_type=self.weak_type)
 
     def abstract(self, sharding: jax.sharding.Sharding | None = None) -> jax.ShapeDtypeStruct:
-        return jax.ShapeDtypeStruct(self.shape, self.dtype, sharding=sharding)
+        return jax.ShapeDtypeStruct(
+            self.shape, self.dtype, sharding=sharding, weak_type=self.weak_type
+        )
 
 
 @dataclass(eq=False, slots=True)
@@ -118,14 +123,15 @@ class Builder:
     def add(self, op: Op, inputs: Sequence[Value]) -> Sequence[Value]:
         """Applies `op` to other inputs of the same types."""
         copy = Op(op.primitive, op.params, op.origin, op.callers, tuple(inputs))
-        copy.outputs = tuple(Value(value.shape, value.dtype, copy) for value in op.outputs)
+        copy.outputs = tuple(Value(x.shape, x.dtype, copy, None, x.weak_type) for x in op.outputs)
         self.ops.append(copy)
         return copy.outputs
 
     def resized(self, op: Op, inputs: Sequence[Value], result: Shape, **params: Any) -> Value:
         """Applies a single-result `op` to inputs of other shapes, giving the shape `result`."""
         outputs = (Value(result, op.outputs[0].dtype),)
-        return self.add(replace(op, params={**op.params, **params}, outputs=outputs), inputs)[0]
+        like = Op(op.primitive, {**op.params, **params}, op.origin, op.callers, (), outputs)
+        return self.add(like, inputs)[0]
 
     def splice(self, graph: Graph, args: Sequence[Value]) -> list[Value]:
         """Adds all of `graph`, applied to `args`."""
@@ -146,6 +152,19 @@ class Builder:
         return Graph(graph.inputs, tuple(needed(self.ops, outputs)), tuple(outputs))
 
 
+@contextlib.contextmanager
+def uncollected() -> Iterator[None]:
+    """Pauses the cycle collector, which would scan a growing graph again and again for nothing."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@uncollected()
 def trace(fn: Callable[..., Any], *args: Any) -> tuple[Graph, Any]:
     """The graph of `fn` on the leaves of abstract `args`, and the structure of its result."""
     # The lambda keeps JAX from answering out of its own cache, which misses a changed closure.
@@ -178,12 +197,11 @@ def _flatten(jaxpr: Any, constants: Sequence[Any]) -> Graph:
     ) -> list[Value]:
         env = dict(zip(jaxpr.invars, args, strict=True))
         for var, array in zip(jaxpr.constvars, constants, strict=True):
-            env[var] = Value(var.aval.shape, var.aval.dtype, constant=array)
+            env[var] = _typed(var.aval, constant=array)
 
         def read(atom: Any) -> Value:
             if isinstance(atom, core.Literal):
-                aval: Any = atom.aval
-                return Value(aval.shape, aval.dtype, constant=atom.val)
+                return _typed(atom.aval, constant=atom.val)
             return env[atom]
 
         for eqn in jaxpr.eqns:
@@ -193,15 +211,19 @@ def _flatten(jaxpr: Any, constants: Sequence[Any]) -> Graph:
                 results = inline(body, body_constants, inputs, eqn, *callers)
             else:
                 op = Op(eqn.primitive, eqn.params, eqn, callers, inputs)
-                results = [Value(var.aval.shape, var.aval.dtype, op) for var in eqn.outvars]
+                results = [_typed(var.aval, op) for var in eqn.outvars]
                 op.outputs = tuple(results)
                 ops.append(op)
             env.update(zip(eqn.outvars, results, strict=True))
         return [read(atom) for atom in jaxpr.outvars]
 
-    inputs = tuple(Value(var.aval.shape, var.aval.dtype) for var in jaxpr.invars)
+    inputs = tuple(_typed(var.aval) for var in jaxpr.invars)
     outputs = inline(jaxpr, constants, inputs)
     return Graph(inputs, tuple(ops), tuple(outputs))
+
+
+def _typed(aval: Any, producer: Op | None = None, constant: Any = None) -> Value:
+    return Value(aval.shape, aval.dtype, producer, constant, getattr(aval, "weak_type", False))
 
 
 def needed(ops: Sequence[Op], outputs: Iterable[Value], *, effects: bool = True) -> list[Op]:

@@ -41,7 +41,7 @@ class Keys:
         def refer(value: Value) -> Hashable:
             return numbers[value] if value in numbers else constant_key(value)
 
-        parts: list[Hashable] = [(value.shape, value.dtype) for value in graph.inputs]
+        parts: list[Hashable] = [(x.shape, x.dtype, x.weak_type) for x in graph.inputs]
         for op in graph.ops:
             parts.append((self.op(op), *map(refer, op.inputs)))
             for value in op.outputs:
@@ -80,4 +80,5 @@ def constant_key(value: Value) -> Hashable:
         array = np.asarray(jax.random.key_data(value.constant))
     else:
         array = np.asarray(value.constant, value.dtype)
-    return value.shape, value.dtype, hashlib.blake2b(array.tobytes(), digest_size=16).digest()
+    data = array.tobytes()
+    return value.shape, value.dtype, data if len(data) <= 32 else hashlib.sha256(data).digest()

@@ -1,6 +1,7 @@
 """Runs every micro-batch through a stage before the next stage, so that weights move once."""
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 
 import jax
@@ -33,7 +34,7 @@ def repeated(program: Program, count: int, shared: Sequence[bool], routines: Rou
         key = (bool(totals), *((value.shape, value.dtype) for value in gradients))
         if key not in sums:
             sums[key] = call_function(_add_share if totals else _share, inputs, routines)
-        return Call(sums[key].routine, inputs, tuple(value.like() for value in gradients))
+        return Call(sums[key].routine, inputs, tuple(value.like() for value in sums[key].outputs))
 
     visits = []
     for visit in program.visits:
@@ -46,6 +47,10 @@ def repeated(program: Program, count: int, shared: Sequence[bool], routines: Rou
             if visit.gradients:
                 calls.append(accumulate(share, renamed([*visit.gradients.values()], copy), totals))
                 totals = calls[-1].outputs
+        dtypes = [value.dtype for value in visit.gradients.values()]
+        if dtypes != [value.dtype for value in totals]:
+            calls.append(call_function(functools.partial(_cast, dtypes), totals, routines))
+            totals = calls[-1].outputs
         gradients = dict(zip(visit.gradients, totals, strict=True))
         visits.append(Visit(visit.stage, visit.phase, tuple(calls), gradients))
     batches = zip(copies, shares, strict=True)
@@ -59,7 +64,12 @@ def repeated(program: Program, count: int, shared: Sequence[bool], routines: Rou
 
 def _share(share: jax.Array, *gradients: jax.Array) -> list[jax.Array]:
     # A select and not a product, because a micro-batch of weight zero may be NaN.
-    return [jnp.where(share > 0, share.astype(x.dtype) * x, 0) for x in gradients]
+    # The float32 share also widens a narrow gradient, whose sum would round at every term.
+    return [jnp.where(share > 0, share * x, 0) for x in gradients]
+
+
+def _cast(dtypes: Sequence[np.dtype], *totals: jax.Array) -> list[jax.Array]:
+    return [total.astype(dtype) for total, dtype in zip(totals, dtypes, strict=True)]
 
 
 def _add_share(share: jax.Array, *arrays: jax.Array) -> list[jax.Array]:

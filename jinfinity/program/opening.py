@@ -34,6 +34,9 @@ class Opener(Builder, abc.ABC):
             return self._unroll(op, inputs)
         if op.name in compat.REMATS and self.is_large(op, inputs):
             return self.splice(from_jaxpr(compat.body(op.params)), inputs)
+        if op.name == "device_put" and all(map(self.is_lazy, inputs)):
+            # Where weights live is the plan's business.
+            return inputs
         if op.name == "unstack" and self.is_lazy(inputs[0]):
             return [self._index(inputs[0], i, op.params["axis"]) for i in range(len(op.outputs))]
         if op.name == "split" and self.is_lazy(inputs[0]):

@@ -29,6 +29,7 @@ from jinfinity.program.graph import (
     from_jaxpr,
     needed,
     trace,
+    uncollected,
 )
 from jinfinity.program.identity import Keys, constant_key
 from jinfinity.program.pushback import is_elementwise, reshape
@@ -97,6 +98,7 @@ class OptimizerProgram:
         return any(leaf.measures for leaf in self.leaves)
 
 
+@uncollected()
 def split_optimizer(optimizer: optax.GradientTransformation, params: Any) -> OptimizerProgram:
     """Analyses `optimizer` on a pytree of abstract `params`."""
     init, state_tree = trace(optimizer.init, params)
@@ -160,7 +162,7 @@ def _refuse(op: Op, why: str) -> Error:
     return Error(
         f"The optimizer cannot be applied window by window: {op} {why}. Use an elementwise "
         "optimizer (adamw, adam, sgd, lion, ...), with schedules, masks and global-norm clipping "
-        "as you like."
+        "as you like. To accumulate gradients before a clip, set micro_batches."
     )
 
 
@@ -179,11 +181,16 @@ class _Splitter:
         self._owned = set(self._point.values())
         self._reduced: list[tuple[Op, Value]] = []
         self._scalars: dict[Value, int] = {}
+        self._adams: dict[Formula, tuple[int | None, bool]] = {}
         self._formulas: dict[Hashable, Graph] = {}
 
     def _owners(self) -> dict[Value, int]:
         owner = {x: leaf for xs in (self._gradients, self._weights) for leaf, x in enumerate(xs)}
-        tensors = {value for value in self._state if value.size != 1}
+        # State joins the leaf that it meets, however late: a frozen leaf's never meets a gradient.
+        roots = {value: {value} for value in self._state if value.shape}
+        for op in self._graph.ops:
+            if found := {root for value in op.inputs for root in roots.get(value, ())}:
+                roots.update({value: found for value in op.outputs if value.shape})
         known = -1
         while known != len(owner):
             known = len(owner)
@@ -193,9 +200,8 @@ class _Splitter:
                     continue
                 if len(leaves) > 1:
                     raise _refuse(op, "mixes several leaves")
-                owner.update(
-                    dict.fromkeys((*op.outputs, *tensors.intersection(op.inputs)), *leaves)
-                )
+                met = (root for value in op.inputs for root in roots.get(value, ()))
+                owner.update(dict.fromkeys((*op.outputs, *met), *leaves))
             for old, new in zip(self._state, self._new_state, strict=True):
                 if new in owner:
                     owner[old] = owner[new]
@@ -250,7 +256,7 @@ class _Splitter:
         outputs = (*new_state, *self._scalars)
         shared = Graph(tuple(inputs), tuple(needed(self._builder.ops, outputs)), outputs)
         for op in shared.ops:
-            if any(value.size > _MAX_SHARED_ELEMENTS for value in (*op.inputs, *op.outputs)):
+            if any(value.size > _MAX_SHARED_ELEMENTS for value in op.outputs):
                 raise _refuse(op, "works on a large array that belongs to no weight")
         return OptimizerProgram(init, state_tree, tuple(leaves), tuple(shared_state), shared)
 
@@ -277,14 +283,21 @@ class _Splitter:
         gradient, (old, new) = self._point[self._gradients[leaf]], points(state)
         if old == new:
             return LeafUpdate(tuple(state), None, None, measures)
-        adam = None
-        for order in (state, state[::-1]) if len(state) == 2 else ():
-            found = adam_coefficients(self._builder, self._owned, gradient, *points(order))
-            if found:
-                adam, state = self._export(self._builder.call(_vector, *found)), order
-                break
-        old, new = points(state)
-        return LeafUpdate(tuple(state), self._formula([gradient, *old], new), adam, measures)
+        # Leaves with the same formula and scalars need to be recognised only once.
+        formula = self._formula([gradient, *old], new)
+        if formula not in self._adams:
+            self._adams[formula] = None, False
+            for is_reversed in (False, True) if len(state) == 2 else ():
+                moments = points(state[::-1] if is_reversed else state)
+                if found := adam_coefficients(self._builder, self._owned, gradient, *moments):
+                    vector = self._builder.call(_vector, *found)
+                    self._adams[formula] = self._export(vector), is_reversed
+                    break
+        adam, is_reversed = self._adams[formula]
+        if is_reversed:
+            old, new = points(state := state[::-1])
+            formula = self._formula([gradient, *old], new)
+        return LeafUpdate(tuple(state), formula, adam, measures)
 
     def _formula(self, inputs: Sequence[Value], outputs: Sequence[Value]) -> Formula:
         values = _ancestors(outputs, self._owned)

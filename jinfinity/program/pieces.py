@@ -5,8 +5,8 @@ layers share executables. Other scalars stay constants, so XLA folds them as it 
 `jax.jit(init)`, and the bits are the same.
 """
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -33,9 +33,17 @@ from jinfinity.sizes import format_size
 _SMALL_BYTES = 4096
 
 
-def pieces(graph: Graph, inputs: Sequence[LazyArray], device: Any, room: int) -> list[BoxedArray]:
-    """The outputs of `graph` on `inputs`. Reading them takes at most `room` bytes of `device`."""
-    maker = _Maker(graph, inputs, device, room)
+class Room(NamedTuple):
+    """The device that computes the pieces, its budget, and how much of that is taken now."""
+
+    device: Any
+    budget: int
+    taken: Callable[[], int] = int
+
+
+def pieces(graph: Graph, inputs: Sequence[LazyArray], room: Room) -> list[BoxedArray]:
+    """The outputs of `graph` on `inputs`."""
+    maker = _Maker(graph, inputs, room)
     return [_Piecewise(maker, value) for value in maker.outputs]
 
 
@@ -48,12 +56,12 @@ class _Unroller(Opener):
 
 
 class _Maker:
-    def __init__(self, graph: Graph, inputs: Sequence[LazyArray], device: Any, room: int) -> None:
+    def __init__(self, graph: Graph, inputs: Sequence[LazyArray], room: Room) -> None:
         unroller = _Unroller()
         self.outputs = unroller.rewrite(graph).outputs
         self._fold = unroller.fold
         self._inputs = dict(zip(graph.inputs, inputs, strict=True))
-        self._routines, self._room = Routines(device), room
+        self._routines, self._room = Routines(room.device), room
         self._in_use: set[Routine] = set()
 
     def compute(self, value: Value, box: Box, outer_largest: float = np.inf) -> np.ndarray:
@@ -64,7 +72,8 @@ class _Maker:
         routine = self._routines(graph)
         self._in_use.add(routine)
         need = routine.scratch_bytes + sum(x.nbytes for x in (*graph.inputs, *graph.outputs))
-        if need <= self._room:
+        free = max(self._room.budget - self._room.taken(), 1)
+        if need <= free:
             args = [
                 sources[x][0][sources[x][1]] if x in sources else x.constant for x in graph.inputs
             ]
@@ -73,9 +82,9 @@ class _Maker:
             x.size for xs in (graph.inputs, *(op.outputs for op in graph.ops)) for x in xs
         )
         if volume(box) == 1 or largest >= outer_largest:
-            raise BudgetError(self._refusal(graph, need))
+            raise BudgetError(self._refusal(graph, need + self._room.taken()))
         result = np.empty(extents(box), value.dtype)
-        for part in blocks(box, volume(box) >> (need // self._room).bit_length()):
+        for part in blocks(box, volume(box) >> (need // free).bit_length()):
             result[slices(within(part, box))] = self.compute(value, part, largest)
         return result
 
@@ -111,11 +120,12 @@ class _Maker:
         return enclose(builder.ops, [result]), sources
 
     def _refusal(self, graph: Graph, need: int) -> str:
+        budget = format_size(self._room.budget)
         closed = [op for op in graph.ops if not can_push(op)] or graph.ops
         op = max(closed, key=lambda op: sum(value.nbytes for value in (*op.inputs, *op.outputs)))
         return (
             f"Initialisation needs {format_size(need)} on the device for {op}, which cannot be "
-            f"computed in smaller pieces, but device_memory is {format_size(self._room)}. Raise "
+            f"computed in smaller pieces, but device_memory is {budget}. Raise "
             f"device_memory to {format_size(need)}, or use an elementwise initialiser, or pass "
             "the weights as arrays."
         )

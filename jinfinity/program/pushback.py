@@ -302,6 +302,8 @@ def _hash_indices(keys: jax.Array, *words: jax.Array, dtype: Any) -> jax.Array:
     data, leading = jax.random.key_data(keys), tuple(range(keys.ndim))
     halves = [lax.broadcast_in_dim(data[..., half], shape, leading) for half in (0, 1)]
     first, second = threefry2x32_p.bind(*halves, high, low)
+    if dtype.itemsize == 8:
+        return first.astype(dtype) << 32 | second.astype(dtype)
     return lax.convert_element_type(first ^ second, dtype)
 
 

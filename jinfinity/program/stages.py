@@ -179,8 +179,8 @@ def _template(
         _, pull_back, outputs = jax.vjp(stage, *(args[i] for i in active), has_aux=True)
         return [*outputs, *pull_back(seeds)]
 
-    seed_types = [graph.outputs[i].abstract() for i in seeded]
-    joint, _ = trace(with_vjp, [value.abstract() for value in graph.inputs], seed_types)
+    types = [x.abstract() for x in graph.inputs], [graph.outputs[i].abstract() for i in seeded]
+    joint, _ = trace(with_vjp, *types)
     values, cotangents = joint.outputs[: len(graph.outputs)], joint.outputs[len(graph.outputs) :]
     # A cotangent that is zero by construction is dropped: fed to an earlier stage it could meet an
     # infinite derivative that `jax.grad` never evaluates.
@@ -196,7 +196,10 @@ def _template(
     if mode == "fused":
         first, second = None, part(joint.ops, [*values, *wanted], [*outputs, *names])
     elif mode == "recompute":
-        first = Call(routines(graph), joint.inputs[: len(graph.inputs)], outputs)
+        # Not `graph` itself: under differentiation a custom rule's own forward part takes over.
+        alone, _ = trace(lambda *args: with_vjp(*args)[: len(values)], *types)
+        routine = routines(Graph(alone.inputs[: len(graph.inputs)], alone.ops, alone.outputs))
+        first = Call(routine, joint.inputs[: len(graph.inputs)], outputs)
         second = part(needed(joint.ops, wanted), wanted, names)
     else:
         early, late = _split(

@@ -166,15 +166,18 @@ def _dot(op: Op, operand: int, axis: int) -> Split:
         return _joined(op, kept[axis])
     contracting = op.params["dimension_numbers"][0]
     pair = list(contracting[operand]).index(axis)
+    return _summed(op, [axes[pair] for axes in contracting])
+
+
+def _summed(op: Op, axes: Sequence[int]) -> Split:
+    """A product that contracts one of `axes` of each operand."""
     result = Value(op.outputs[0].shape, _wide(op.outputs[0].dtype))
     params = {**op.params, "preferred_element_type": result.dtype}
     partial = replace(op, params=params, outputs=(result,))
 
     def apply(builder: Builder, crop: Crop, span: Span) -> Value:
-        sides = zip(op.inputs, contracting, strict=True)
-        return builder.add(partial, [crop(x, _span_of(x, axes[pair], span)) for x, axes in sides])[
-            0
-        ]
+        sides = zip(op.inputs, axes, strict=True)
+        return builder.add(partial, [crop(x, _span_of(x, axis, span)) for x, axis in sides])[0]
 
     return Split(apply, None)
 
@@ -212,9 +215,14 @@ def _reduction(op: Op, operand: int, axis: int) -> Split | None:
 def _convolution(op: Op, operand: int, axis: int) -> Split | None:
     numbers = op.params["dimension_numbers"]
     grouped = op.params["feature_group_count"] > 1 or op.params["batch_group_count"] > 1
-    if operand != 1 or axis != numbers.rhs_spec[0] or grouped:
+    if operand != 1 or grouped:
         return None
-    return _along(op, 1, axis, numbers.out_spec[1])
+    if axis == numbers.rhs_spec[0]:
+        return _along(op, 1, axis, numbers.out_spec[1])
+    # A convolution has no derivative with a wider result than its operands.
+    if axis == numbers.rhs_spec[1] and _wide(op.outputs[0].dtype) == op.outputs[0].dtype:
+        return _summed(op, [numbers.lhs_spec[1], axis])
+    return None
 
 
 def _gather(op: Op, operand: int, axis: int) -> Split | None:
@@ -233,6 +241,7 @@ def _gather(op: Op, operand: int, axis: int) -> Split | None:
         "sizes": tuple(sizes),
         "ends": tuple(table.shape[other] - sizes[other] for other in numbers.start_index_map),
         "column": numbers.start_index_map.index(axis),
+        "clips": op.params["mode"] == lax.GatherScatterMode.CLIP,
         "fill": op.params["fill_value"] if fills else None,
     }
 
@@ -251,11 +260,14 @@ def _gather_tile(
     sizes: tuple[int, ...],
     ends: tuple[int, ...],
     column: int,
+    clips: bool,
     fill: Any,
 ) -> jax.Array:
     """The rows that lie in this tile, and 0 for the others. Indices clip unless there is a fill."""
     indices = indices.astype(np.int32)
-    clipped = lax.clamp(0, indices, jnp.broadcast_to(np.array(ends, np.int32), indices.shape))
+    clipped = lax.clamp(
+        np.int32(0), indices, jnp.broadcast_to(np.array(ends, np.int32), indices.shape)
+    )
     row = clipped[..., column]
     shift = jnp.where(lax.broadcasted_iota(np.int32, indices.shape, row.ndim) == column, span[0], 0)
     rows = lax.gather(tile, clipped - shift, numbers, sizes, mode="clip")
@@ -264,8 +276,10 @@ def _gather_tile(
     def spread(mask: jax.Array) -> jax.Array:
         return lax.broadcast_in_dim(mask, rows.shape, batch)
 
-    if fill is not None:
-        rows = jnp.where(spread((clipped == indices).all(-1)), rows, jnp.array(fill, rows.dtype))
+    if not clips:
+        # Plain indexing clips a stray index too, but drops its gradient.
+        stray = lax.stop_gradient(rows) if fill is None else jnp.array(fill, rows.dtype)
+        rows = jnp.where(spread((clipped == indices).all(-1)), rows, stray)
     return jnp.where(spread((row >= span[0]) & (row < span[1])), rows, jnp.zeros((), rows.dtype))
 
 

@@ -23,6 +23,8 @@ class Job:
 
     registers: dict[Register, list[Any]] = field(default_factory=dict)
     results: list[Any] | None = None
+    has_x64: bool = field(default_factory=lambda: jnp.result_type(float) == np.float64)
+    """JAX keeps this setting for each thread, and the workers need the caller's."""
 
 
 class Performer:

@@ -4,8 +4,10 @@ import queue
 import threading
 import time
 from collections import Counter, deque
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
+
+import jax
 
 from jinfinity.errors import Error
 from jinfinity.planning.actions import Lane, Run, Schedule
@@ -34,7 +36,7 @@ class Runtime:
         self._threads: list[threading.Thread] = []
         self._events: deque[Event] = deque(maxlen=_EVENTS_KEPT)
         self._is_closing = False
-        self._input_bytes = 0
+        self._input_bytes = self._in_flight = 0
         self.failure: BaseException | None = None
         self.moved: Counter[Lane] = Counter()
         self.peak_device_bytes = self.peak_pool_bytes = 0
@@ -57,15 +59,26 @@ class Runtime:
                 raise
         return job
 
-    def results(self, job: Job) -> list[Any]:
-        """Waits for the job's results. Updates and writes may still be running afterwards."""
-        self._wait(lambda: job.results is not None)
+    def results(self, job: Job, *, is_harmless: bool) -> list[Any]:
+        """Waits for the job's results. Updates and writes may still be running afterwards.
+
+        If all that runs `is_harmless`, a failure is raised once and the runtime goes on.
+        """
+        with self._changed:
+            self._changed.wait_for(lambda: self.failure is not None or job.results is not None)
+            if is_harmless and self.failure is not None:
+                self._changed.wait_for(lambda: not self._in_flight)
+                failure, self.failure, self._board = self.failure, None, Scoreboard()
+                raise Error(_describe(failure)) from failure
+        self.check()
         assert job.results is not None
         return job.results
 
     def drain(self) -> None:
         """Waits until nothing runs."""
-        self._wait(lambda: not self._board.unfinished)
+        with self._changed:
+            self._changed.wait_for(lambda: self.failure is not None or not self._board.unfinished)
+        self.check()
         # It remembers finished tasks, and through them the plans that they came from.
         self._board = Scoreboard()
 
@@ -85,18 +98,10 @@ class Runtime:
 
     def check(self) -> None:
         if (failure := self.failure) is not None:
-            cause = (
-                failure if isinstance(failure, Error) else f"{type(failure).__name__}: {failure}"
-            )
             raise Error(
-                f"{cause}\nThe engine has stopped, because its state may be half updated. "
-                "Remove the cause and start a new engine."
+                f"{_describe(failure)}\nThe engine has stopped, because its state may be half "
+                "updated. Remove the cause and start a new engine."
             ) from failure
-
-    def _wait(self, is_over: Callable[[], bool]) -> None:
-        with self._changed:
-            self._changed.wait_for(lambda: self.failure is not None or is_over())
-        self.check()
 
     def _start(self) -> None:
         for lane, count in _THREADS.items():
@@ -108,24 +113,28 @@ class Runtime:
 
     def _work(self, lane: Lane) -> None:
         while (task := self._queues[lane].get()) is not None:
-            if self.failure is not None or self._is_closing:
-                continue
+            job = task.job
             try:
-                start = time.perf_counter()
-                moved = self._performer.perform(task.action, task.job)
-                end = time.perf_counter()
-                with self._changed:
-                    self.moved[lane] += moved
-                    self.compute_seconds += end - start if isinstance(task.action, Run) else 0
-                    self._events.append(Event(lane, task.action.name, start, end))
-                    has_results = task.job.results is not None
-                    self._dispatch(self._board.finish(task))
-                    if has_results or not self._board.unfinished:
-                        self._changed.notify_all()
+                if self.failure is None and not self._is_closing:
+                    self._run(lane, task)
             except BaseException as error:
-                with self._changed:
-                    self.failure = self.failure or error
+                self.failure = self.failure or error
+            with self._changed:
+                self._in_flight -= 1
+                if self.failure or job.results is not None or not self._board.unfinished:
                     self._changed.notify_all()
+            del job
+
+    def _run(self, lane: Lane, task: Task) -> None:
+        start = time.perf_counter()
+        with jax.enable_x64(task.job.has_x64):
+            moved = self._performer.perform(task.action, task.job)
+        end = time.perf_counter()
+        with self._changed:
+            self.moved[lane] += moved
+            self.compute_seconds += end - start if isinstance(task.action, Run) else 0
+            self._events.append(Event(lane, task.action.name, start, end))
+            self._dispatch(self._board.finish(task))
 
     def _dispatch(self, ready: list[Task]) -> None:
         board = self._board
@@ -139,4 +148,9 @@ class Runtime:
                 self._performer.perform(task.action, task.job)
                 ready += board.finish(task)
             else:
+                self._in_flight += 1
                 self._queues[task.action.lane].put(task)
+
+
+def _describe(failure: BaseException) -> str:
+    return str(failure) if isinstance(failure, Error) else f"{type(failure).__name__}: {failure}"
