@@ -10,6 +10,7 @@ import re
 import statistics
 import sys
 import time
+import types
 from typing import Any
 
 from contenders import machine
@@ -33,7 +34,9 @@ def plan(layers: int) -> tuple[float, str]:
         kv_heads=8,
         head_width=128,
     )
-    graphdef, params = nnx.split(nnx.eval_shape(lambda: Llama(shape, rngs=nnx.Rngs(0))))
+    # Tracing nnx.Rngs takes time quadratic in the number of keys, and only shapes are needed.
+    one_key: Any = types.SimpleNamespace(params=lambda: jax.random.key(0))
+    graphdef, params = nnx.split(nnx.eval_shape(lambda: Llama(shape, rngs=one_key)))
 
     def loss_fn(params: Any, batch: jax.Array) -> jax.Array:
         return nnx.merge(graphdef, params).loss(batch)
