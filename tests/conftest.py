@@ -38,7 +38,9 @@ def device(monkeypatch):
     target, perform = jax.devices("cpu")[1], Performer.perform
 
     def live():
-        return sum(x.nbytes for x in jax.live_arrays() if target in x.sharding.device_set)
+        # A NumPy view of a bfloat16 array holds a second `jax.Array` on the same memory.
+        arrays = [x for x in jax.live_arrays() if target in x.sharding.device_set]
+        return sum({x.unsafe_buffer_pointer(): x.nbytes for x in arrays}.values())
 
     def measured(self, action, job):
         moved = perform(self, action, job)
