@@ -23,11 +23,16 @@ class Config:
             included.
         nvme_dir: Directory for the disk tier, created if its parent exists. Without it there is
             no disk tier.
-        param_tier: Where the weights live. "auto" fills the fastest tier first and splits across
-            tiers.
-        optimizer_tier: Where optimizer state and stored gradients live.
+        param_tier: Where the weights used for compute live. "auto" fills the fastest tier first
+            and splits across tiers.
+        optimizer_tier: Where optimizer state, separate masters and stored gradients live.
         activation_tier: Where activations wait for the backward pass.
+        compute_dtype: "bfloat16" or "float16": the model sees weights of that type, over float32
+            masters. With float16 the loss is scaled, and a step that overflows is skipped.
         micro_batches: Gradient accumulation inside one step.
+        delayed_update: Apply each update during the next step, which computes on weights that
+            are one update behind.
+        delayed_update_after: The number of exact steps before that begins.
         nvme_io: "direct" (O_DIRECT) or "tensorstore"; "auto" is direct where the file system
             allows it.
     """
@@ -38,7 +43,10 @@ class Config:
     param_tier: Tier | Literal["auto"] = "auto"
     optimizer_tier: Tier | Literal["auto"] = "auto"
     activation_tier: Tier | Literal["auto"] = "auto"
+    compute_dtype: Literal["bfloat16", "float16"] | None = None
     micro_batches: int = 1
+    delayed_update: bool = False
+    delayed_update_after: int = 0
     nvme_io: Literal["auto", "direct", "tensorstore"] = "auto"
 
     def __new__(cls, **settings: object) -> "Config":
@@ -62,9 +70,17 @@ class Config:
             if getattr(self, name) == "nvme" and self.nvme_dir is None:
                 raise Error(f"{name}='nvme' needs a disk. Set nvme_dir, or choose another tier.")
         self._check_choice("nvme_io", ("auto", "direct", "tensorstore"))
-        if type(self.micro_batches) is not int or self.micro_batches < 1:
+        if self.compute_dtype is not None:
+            self._check_choice("compute_dtype", ("bfloat16", "float16"))
+        for name, least in (("micro_batches", 1), ("delayed_update_after", 0)):
+            if type(count := getattr(self, name)) is not int or count < least:
+                raise Error(f"{name}={count!r} is not a count. Give an integer from {least} up.")
+        if type(self.delayed_update) is not bool:
+            raise Error(f"delayed_update={self.delayed_update!r} is no flag. Give True or False.")
+        if self.delayed_update_after and not self.delayed_update:
             raise Error(
-                f"micro_batches={self.micro_batches!r} is not a count. Give an integer from 1 up."
+                f"delayed_update_after={self.delayed_update_after} has no effect by itself. "
+                "Set delayed_update=True too, or leave it out."
             )
 
     def _check_choice(self, name: str, choices: tuple[str, ...]) -> None:

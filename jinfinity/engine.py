@@ -17,6 +17,7 @@ from jinfinity.config import Config
 from jinfinity.errors import Error
 from jinfinity.layout import Box, LazyArray, slices
 from jinfinity.memory.budgets import budgets
+from jinfinity.optim.scaling import LossScale
 from jinfinity.optim.updater import Updater
 from jinfinity.planning.fitting import Request, fit
 from jinfinity.planning.placement import Placed
@@ -32,7 +33,7 @@ from jinfinity.tracing import (
     blaming,
     trace_function,
     trace_loss,
-    trace_optimizer,
+    trace_training,
 )
 
 _PLANS_KEPT = 32
@@ -45,8 +46,8 @@ class StepResult:
     Attributes:
         loss: A scalar array.
         aux: The second result of `loss_fn` if `has_aux`, and otherwise None.
-        grad_norm: The global norm before clipping, if the optimizer computes it.
-        skipped: Whether the engine left the update out.
+        grad_norm: The global norm before clipping, if the optimizer or float16 needs it.
+        skipped: Whether a float16 gradient overflowed, so that the step changed no state.
     """
 
     loss: jax.Array
@@ -91,8 +92,10 @@ class Engine:
         self._loss_fn, self._has_aux, self._config = loss_fn, has_aux, config
         self._device = _device(mesh)
         self._budgets = budgets(config, self._device)
-        self._weights = Weights(params)
-        self._optimizer = trace_optimizer(optimizer, self._weights)
+        self._weights = Weights(params, config.compute_dtype)
+        self._training = trace_training(optimizer, self._weights, config, self._budgets)
+        self._optimizer = self._training.optimizer
+        self._loss_scale = LossScale() if config.compute_dtype == "float16" else None
         self._state = State(config, self._budgets, self._device)
         room = Room(self._device, self._budgets.device_memory, self._state.stored_on_device)
         weights = self._weights.sources(room)
@@ -117,27 +120,30 @@ class Engine:
             weights: How much each micro-batch counts, such as its number of counted tokens.
         """
         self._check_open()
-        batches = MicroBatches(batch, rest, self._config.micro_batches, weights)
+        self._state.settle()
+        config, scale = self._config, self._loss_scale
+        rest = (*rest, np.float32(scale.value)) if scale else rest
+        batches = MicroBatches(batch, rest, config.micro_batches, weights)
         if self._updater is None:
             # Plans made for `apply` so far are on a layout without optimizer state.
             self._plans.clear()
 
         def request() -> tuple[Request, Any]:
-            graph, tree = trace_loss(self._loss_fn, self._weights, batches.first, self._has_aux)
-            layout = (
-                self._state.placed.work.layout if self._updater and self._state.placed else None
-            )
-            count = len(self._weights.types)
-            return Request(graph, count, self._optimizer, batches.shared, layout), tree
+            args, held = batches.first, self._state.placed
+            graph, tree = trace_loss(self._loss_fn, self._weights, args, self._has_aux, bool(scale))
+            layout = held.work.layout if self._updater and held else None
+            return Request(graph, self._weights.names, self._training, batches.shared, layout), tree
 
         placed, tree, constants = self._plan(batches.first.signature, request)
         if self._updater is None:
             self._updater = self._create(placed)
-        wait = self._state.start(placed, self._feed(placed, batches.inputs(), constants))
+        is_stale = config.delayed_update and self._steps > config.delayed_update_after
+        inputs = self._feed(placed, batches.inputs(), constants)
+        wait = self._state.start(placed, inputs, is_stale=is_stale)
         self._steps += 1
         loss, aux = jax.tree.unflatten(tree, batches.join(wait()))
-        norm = self._updater.gradient_norm
-        return StepResult(loss, aux, None if norm is None else jnp.asarray(norm), skipped=False)
+        norm, skipped = self._updater.gradient_norm, self._updater.skipped
+        return StepResult(loss, aux, None if norm is None else jnp.asarray(norm), skipped)
 
     def apply(self, fn: Callable[..., Any], *args: Any) -> Any:
         """`fn(params, *args)` on the current weights, forward only. It does not alter training."""
@@ -151,9 +157,7 @@ class Engine:
             graph, tree = trace_function(fn, self._weights, traced)
             held = self._state.placed
             layout, placement = (held.work.layout, held.placement) if held else (None, None)
-            return Request(
-                graph, len(self._weights.types), layout=layout, placement=placement
-            ), tree
+            return Request(graph, self._weights.names, layout=layout, placement=placement), tree
 
         placed, tree, constants = self._plan((fn, traced.signature), request)
         if self._state.placed is None:
@@ -164,14 +168,17 @@ class Engine:
     @property
     def params(self) -> Any:
         """The weights, as lazy arrays that last until the next step."""
-        leaves = [self._leaf(index, like) for index, like in enumerate(self._weights.types)]
+        leaves = [self._leaf(index, like) for index, like in enumerate(self._weights.masters)]
         return jax.tree.unflatten(self._weights.tree, leaves)
 
     @property
     def opt_state(self) -> Any:
         """The optimizer's state, as lazy arrays that last until the next step."""
-        likes = enumerate(self._optimizer.init.outputs, len(self._weights.types))
-        return jax.tree.unflatten(self._optimizer.state_tree, [self._leaf(*like) for like in likes])
+        likes = enumerate(self._optimizer.init.outputs, len(self._weights.names))
+        leaves: list[Any] = [self._leaf(*like) for like in likes]
+        for index, dtype in self._optimizer.keys.items():
+            leaves[index] = jax.random.wrap_key_data(jnp.asarray(leaves[index][...]), dtype=dtype)
+        return jax.tree.unflatten(self._optimizer.state_tree, leaves)
 
     @property
     def step_count(self) -> int:
@@ -179,7 +186,7 @@ class Engine:
 
     def stats(self) -> Stats:
         """Time, stalls, traffic and peak use so far. It does not wait for writes in flight."""
-        return self._state.stats(self._steps)
+        return self._state.stats(self._steps, self._loss_scale.value if self._loss_scale else None)
 
     def close(self) -> None:
         """Frees the threads, buffers and swap files. The state is lost."""
@@ -222,12 +229,12 @@ class Engine:
         return list(jax.device_put([*distinct.values(), *constants], self._device))
 
     def _create(self, placed: Placed) -> Updater:
-        first = len(self._weights.types)
+        first = len(self._weights.names)
         shared = [
             np.array(self._sources[first + index][...], self._optimizer.init.outputs[index].dtype)
             for index in self._optimizer.shared_state
         ]
-        updater = Updater(self._optimizer, shared)
+        updater = Updater(self._optimizer, shared, placed.work.kernels, self._loss_scale)
         self._state.create(placed, self._sources, updater)
         self._sources = ()
         self._weights.forget()
@@ -242,7 +249,7 @@ class Engine:
     def _read(self, index: int, dtype: Any, box: Box) -> np.ndarray:
         if self._updater is None:
             return np.array(self._sources[index][slices(box)], dtype)
-        shared, leaf = self._optimizer.shared_state, index - len(self._weights.types)
+        shared, leaf = self._optimizer.shared_state, index - len(self._weights.names)
         if leaf in shared:
             self._state.finish()
             return np.array(self._updater.shared_state[shared.index(leaf)][slices(box)])
@@ -265,15 +272,14 @@ def plan(
     Raises `BudgetError` if the step does not fit `config`.
     """
     _check_arguments(loss_fn, config)
-    device, weights = _device(mesh), Weights(params)
-    batches = MicroBatches(batch, rest, config.micro_batches, None)
-    graph, _ = trace_loss(loss_fn, weights, batches.first, has_aux)
-    request = Request(
-        graph, len(weights.types), trace_optimizer(optimizer, weights), batches.shared
-    )
-    limits = budgets(config, device)
+    device, weights = _device(mesh), Weights(params, config.compute_dtype)
+    limits, is_scaled = budgets(config, device), config.compute_dtype == "float16"
+    batches = MicroBatches(batch, (*rest, *[np.float32(1)] * is_scaled), config.micro_batches, None)
+    graph, _ = trace_loss(loss_fn, weights, batches.first, has_aux, is_scaled)
+    training = trace_training(optimizer, weights, config, limits)
+    request = Request(graph, weights.names, training, batches.shared)
     with blaming("Differentiating or compiling the function"):
-        return report(fit(request, limits, config, Routines(device)), limits)
+        return report(fit(request, limits, config, Routines(device)), limits, weights.names)
 
 
 def _check_arguments(loss_fn: object, config: object) -> None:

@@ -10,11 +10,13 @@ from jinfinity.config import TIERS, Config
 from jinfinity.errors import Error
 from jinfinity.layout import Box, BoxedArray, LazyArray, extents, intersect, slices, within
 from jinfinity.memory.budgets import Budgets
-from jinfinity.memory.slots import Slot
+from jinfinity.memory.slots import Entry, Slot
 from jinfinity.memory.swap import check_nvme_dir
 from jinfinity.memory.tiers import Tiers
 from jinfinity.optim.updater import Updater
+from jinfinity.planning.chunks import Chunk
 from jinfinity.planning.placement import Placed
+from jinfinity.planning.scheduling import FLUSH, Variant
 from jinfinity.runtime.performer import Performer
 from jinfinity.runtime.runtime import Runtime
 from jinfinity.runtime.stats import Stats, TierStats
@@ -36,7 +38,7 @@ class State:
         self._performer = Performer(self._tiers)
         self._runtime = Runtime(self._performer)
         self.placed: Placed | None = None
-        self._is_behind = False
+        self._has_deferred = self._is_running = False
         self._homes: dict[int, list[tuple[Box, Slot, int]]] = {}
         self._stored = dict.fromkeys(TIERS, 0)
         self._peaks = dict.fromkeys(TIERS, 0)
@@ -51,19 +53,18 @@ class State:
             self._performer.heap.allow(sum(self._budgets))
         try:
             self._arrange(placed)
-            for slot in placed.work.layout.slots():
-                self._tiers.fill(slot, lambda entry, box: sources[entry.window.leaf][slices(box)])
-                for index, entry in enumerate(slot.entries):
-                    leaf, box = entry.window
-                    self._homes.setdefault(leaf, []).append((box, slot, index))
+            for chunk in placed.work.layout.chunks:
+                self._fill(chunk, sources)
         except BaseException:
             self._clear()
             raise
         self._performer.updater = updater
 
-    def start(self, placed: Placed, inputs: Sequence[Any]) -> Callable[[], list[Any]]:
+    def start(
+        self, placed: Placed, inputs: Sequence[Any], *, is_stale: bool = False
+    ) -> Callable[[], list[Any]]:
         """Starts a plan on the held layout. Returns the function that waits for its results."""
-        self._runtime.check()
+        self.settle()
         assert self.placed is not None
         assert placed.work.layout is self.placed.work.layout
         if placed is not self.placed:
@@ -75,23 +76,32 @@ class State:
                 self._runtime.failure = error
                 raise
         began = time.perf_counter()
-        schedule = placed.steady if self._is_behind and placed.steady else placed.first
+        schedule = placed.schedules[Variant(self._is_behind(), is_stale)]
         job = self._runtime.submit(schedule, inputs, placed.working_bytes)
-        self._is_behind = placed.steady is not None
+        self._has_deferred, self._is_running = FLUSH in placed.schedules, True
 
         def wait() -> list[Any]:
             # A forward pass runs alone and writes no state, so its failure harms nothing.
             results = self._runtime.results(job, is_harmless=placed.work.optimizer is None)
+            self._is_running = False
             self._seconds += time.perf_counter() - began
             return results
 
         return wait
 
+    def settle(self) -> None:
+        """Waits for a step that the caller was interrupted in, to learn whether it overflowed."""
+        self._runtime.check()
+        if self._is_running:
+            self._runtime.drain()
+            self._is_running = False
+
     def finish(self) -> None:
         """Waits until every update, deferred ones too, has reached its tier."""
-        if self._is_behind and self.placed and self.placed.flush:
-            self._runtime.submit(self.placed.flush, (), self.placed.working_bytes)
-            self._is_behind = False
+        self.settle()
+        if self.placed and self._is_behind():
+            self._runtime.submit(self.placed.schedules[FLUSH], (), self.placed.working_bytes)
+        self._has_deferred = False
         self._runtime.drain()
 
     def read(self, array: int, box: Box, dtype: Any) -> np.ndarray:
@@ -108,12 +118,13 @@ class State:
     def stored_on_device(self) -> int:
         return self._stored["device"] if self.placed else 0
 
-    def stats(self, steps: int) -> Stats:
+    def stats(self, steps: int, loss_scale: float | None) -> Stats:
         runtime, moved = self._runtime, self._runtime.moved
         self._note_peaks()
         peaks, (device_budget, host_budget) = self._peaks, self._budgets
         return Stats(
             steps=steps,
+            loss_scale=loss_scale,
             seconds=self._seconds,
             stall_seconds=max(self._seconds - runtime.compute_seconds, 0),
             device=TierStats(device_budget, peaks["device"], moved["get"], moved["put"]),
@@ -131,6 +142,29 @@ class State:
         self._runtime.close()
         self._clear()
 
+    def _is_behind(self) -> bool:
+        updater = self._performer.updater
+        return self._has_deferred and updater is not None and not updater.skipped
+
+    def _fill(self, chunk: Chunk, sources: Sequence[LazyArray]) -> None:
+        for slot in filter(None, (chunk.masters, chunk.state)):
+            self._tiers.fill(slot, lambda entry, box: sources[entry.window.leaf][slices(box)])
+            for index, entry in enumerate(slot.entries):
+                self._homes.setdefault(entry.window.leaf, []).append(
+                    (entry.window.box, slot, index)
+                )
+        # A source may be slow, so the copies are made from the masters.
+        for slot in filter(None, (chunk.weights, chunk.stale)):
+            if slot is not chunk.masters:
+                self._tiers.fill(slot, lambda entry, box: self._read_master(chunk, entry, box))
+
+    def _read_master(self, chunk: Chunk, entry: Entry, box: Box) -> np.ndarray:
+        assert self.placed is not None
+        index = self.placed.work.layout.homes[entry.window][1]
+        result = np.empty(extents(box), chunk.masters.entries[index].dtype)
+        self._tiers.read(chunk.masters, index, within(box, entry.window.box), result)
+        return result
+
     def _arrange(self, placed: Placed) -> None:
         self._note_peaks()
         self._runtime.peak_device_bytes = self._runtime.peak_pool_bytes = 0
@@ -139,7 +173,8 @@ class State:
         self.placed = placed
 
     def _note_peaks(self) -> None:
-        working = (self._runtime.peak_device_bytes, self._runtime.peak_pool_bytes, 0)
+        scratch = self.placed.scratch_bytes if self.placed else 0
+        working = (self._runtime.peak_device_bytes, self._runtime.peak_pool_bytes + scratch, 0)
         for tier, extra in zip(TIERS, working, strict=True):
             self._peaks[tier] = max(self._peaks[tier], self._stored[tier] + extra)
 

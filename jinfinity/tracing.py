@@ -11,11 +11,15 @@ import jax
 import numpy as np
 import optax
 
+from jinfinity.config import Config
 from jinfinity.errors import Error
-from jinfinity.layout import LazyArray
+from jinfinity.layout import Box, BoxedArray, LazyArray, slices
+from jinfinity.memory.budgets import Budgets
+from jinfinity.planning.chunks import Training
 from jinfinity.program.graph import Graph, trace
-from jinfinity.program.optimizer import OptimizerProgram, split_optimizer
+from jinfinity.program.optimizer import OptimizerProgram, with_norm
 from jinfinity.program.pieces import Room, pieces
+from jinfinity.program.splitting import split_optimizer
 
 _Abstract = jax.ShapeDtypeStruct
 # These become part of a plan, so they must not be able to change behind its back.
@@ -53,20 +57,30 @@ def abstract(leaf: Any) -> _Abstract:
 
 
 class Weights:
-    """The `params` argument: a pytree of arrays or lazy arrays, or a function that returns one."""
+    """The `params` argument: a pytree of arrays or lazy arrays, or a function that returns one.
 
-    def __init__(self, params: Any) -> None:
+    Attributes:
+        given: The leaves' types as they come.
+        masters: As the optimizer and `engine.params` see them.
+        computed: As the model sees them.
+    """
+
+    def __init__(self, params: Any, compute_dtype: str | None = None) -> None:
         self._init: Graph | None = None
         self._arrays: list[Any] = []
         if callable(params) and jax.tree_util.all_leaves([params]):
             with blaming("The params function"):
                 self._init, self.tree = trace(params)
-            self.types = [value.abstract() for value in self._init.outputs]
+            self.given = [value.abstract() for value in self._init.outputs]
         else:
             paths, self.tree = jax.tree.flatten_with_path(params)
             self._arrays = [as_array(x, f"params{jax.tree_util.keystr(path)}") for path, x in paths]
-            self.types = list(map(abstract, self._arrays))
-        for path, leaf in jax.tree.flatten_with_path(self.abstract())[0]:
+            self.given = list(map(abstract, self._arrays))
+        paths = jax.tree.leaves_with_path(self.tree.unflatten(self.given))
+        self.names = [
+            jax.tree_util.keystr(path, simple=True, separator="/") or "params" for path, _ in paths
+        ]
+        for path, leaf in paths:
             if jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key):
                 raise Error(
                     f"params{jax.tree_util.keystr(path)} is a random key. Keep keys out of params "
@@ -78,18 +92,36 @@ class Weights:
                     "a byte. Store it in int8, or pack several values into each uint8."
                 )
 
-    def abstract(self) -> Any:
-        return jax.tree.unflatten(self.tree, self.types)
+        def floats_as(dtype: Callable[[Any], Any]) -> list[_Abstract]:
+            return [
+                _Abstract(x.shape, dtype(x.dtype))
+                if compute_dtype and jax.dtypes.issubdtype(x.dtype, np.floating)
+                else x
+                for x in self.given
+            ]
+
+        self.masters = floats_as(lambda dtype: dtype if dtype.itemsize > 4 else np.float32)
+        self.computed = floats_as(lambda _: compute_dtype)
 
     def sources(self, room: Room) -> Sequence[LazyArray]:
-        """The first contents of each leaf."""
+        """The first contents of each master."""
         if any(not hasattr(leaf, "__getitem__") for leaf in self._arrays):
             raise Error("params holds shapes with no values. Pass arrays, or a function for them.")
-        return self._arrays if self._init is None else pieces(self._init, (), room)
+        arrays = self._arrays if self._init is None else pieces(self._init, (), room)
+        return [_Cast(array, like) for array, like in zip(arrays, self.masters, strict=True)]
 
     def forget(self) -> None:
         """Lets go of the caller's arrays."""
         self._init, self._arrays = None, []
+
+
+class _Cast(BoxedArray):
+    def __init__(self, array: LazyArray, like: _Abstract) -> None:
+        super().__init__(like.shape, like.dtype)
+        self._array = array
+
+    def read(self, box: Box) -> np.ndarray:
+        return np.array(self._array[slices(box)], self.dtype)
 
 
 @dataclass(frozen=True)
@@ -143,17 +175,23 @@ def trace_function(fn: Callable[..., Any], weights: Weights, args: Arguments) ->
     """The graph of `fn(params, *args)`, and the structure of its result."""
     with blaming("The function"):
         return trace(
-            lambda params, xs: fn(params, *args.rebuild(xs)), weights.abstract(), args.types
+            lambda params, xs: fn(params, *args.rebuild(xs)),
+            weights.tree.unflatten(weights.computed),
+            args.types,
         )
 
 
 def trace_loss(
-    loss_fn: Callable[..., Any], weights: Weights, args: Arguments, has_aux: bool
+    loss_fn: Callable[..., Any], weights: Weights, args: Arguments, has_aux: bool, is_scaled: bool
 ) -> tuple[Graph, Any]:
-    """The graph from weights and arguments to loss and aux, and the structure of that pair."""
+    """The graph from weights and arguments to loss and aux, and the structure of that pair.
+
+    If it `is_scaled`, the last argument is not `loss_fn`'s. It multiplies the gradient.
+    """
 
     def checked(params: Any, xs: Sequence[Any]) -> tuple[Any, Any]:
-        result = loss_fn(params, *args.rebuild(xs))
+        given = args.rebuild(xs)
+        result = loss_fn(params, *given[: len(given) - is_scaled])
         is_pair = isinstance(result, tuple | list) and len(result) == 2
         if has_aux and not is_pair:
             raise Error("has_aux=True, but loss_fn did not return a pair. Return (loss, aux).")
@@ -170,20 +208,36 @@ def trace_loss(
                 f"The loss must be a floating-point scalar, but loss_fn returned {loss.dtype}"
                 f"{list(loss.shape)}. Reduce it, for example with .mean()."
             )
+        if is_scaled:
+            loss = optax.scale_gradient(loss, given[-1].astype(loss.dtype))
         return loss, aux
 
     with blaming("loss_fn"):
-        return trace(checked, weights.abstract(), args.types)
+        return trace(checked, weights.tree.unflatten(weights.computed), args.types)
 
 
-def trace_optimizer(optimizer: optax.GradientTransformation, weights: Weights) -> OptimizerProgram:
+def check_optimizer(optimizer: object) -> None:
     if not (callable(getattr(optimizer, "init", None)) and hasattr(optimizer, "update")):
         raise Error(
             f"optimizer is a {type(optimizer).__name__}. Pass an optax transformation, such as "
             "optax.adamw(3e-4)."
         )
+
+
+def trace_training(
+    optimizer: optax.GradientTransformation, weights: Weights, config: Config, budgets: Budgets
+) -> Training:
+    check_optimizer(optimizer)
+    # With its gradient, state and results, and room for the next to arrive, such a leaf still fits.
+    whole_bytes = 1 << (min(budgets) // 32).bit_length() >> 1
     with blaming("The optimizer"):
-        return split_optimizer(optimizer, weights.abstract())
+        program = split_optimizer(optimizer, weights.tree.unflatten(weights.masters), whole_bytes)
+    if config.compute_dtype == "float16":
+        program = with_norm(program)
+    # A frozen leaf never needs more bits than it came with.
+    leaves = zip(program.leaves, weights.masters, weights.given, strict=True)
+    masters = (x.dtype if leaf.reads_weights else y.dtype for leaf, x, y in leaves)
+    return Training(program, tuple(masters), config.delayed_update)
 
 
 def adopted_state(opt_state: Any, optimizer: OptimizerProgram) -> list[LazyArray]:
@@ -192,9 +246,11 @@ def adopted_state(opt_state: Any, optimizer: OptimizerProgram) -> list[LazyArray
     remedy = "Pass the state of this optimizer on these params, or None to start afresh."
     if tree != optimizer.state_tree:
         raise Error(f"opt_state does not have the structure of optimizer.init(params). {remedy}")
-    leaves = []
+    leaves: list[LazyArray] = []
     for (path, leaf), wanted in zip(paths, optimizer.init.outputs, strict=True):
         name = f"opt_state{jax.tree_util.keystr(path)}"
+        if len(leaves) in optimizer.keys:
+            leaf = jax.random.key_data(leaf)
         leaves.append(as_array(leaf, name))
         if ((found := abstract(leaves[-1])).shape, found.dtype) != (wanted.shape, wanted.dtype):
             raise Error(

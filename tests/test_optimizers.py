@@ -69,7 +69,9 @@ OTHERS = {
 @pytest.fixture
 def native_elements(monkeypatch):
     sizes, adamw = [], _native.adamw
-    monkeypatch.setattr(_native, "adamw", lambda w, *rest: (sizes.append(w.size), adamw(w, *rest)))
+    monkeypatch.setattr(
+        _native, "adamw", lambda w, *a, **k: (sizes.append(w.size), adamw(w, *a, **k))
+    )
     return sizes
 
 

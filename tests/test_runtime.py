@@ -43,13 +43,13 @@ def test_any_order_of_completion_is_safe_and_ends(clip, host_memory, tmp_path):
     with engine_on_disk(tmp_path, clip, host_memory) as engine:
         engine.step(*PROBLEM.arguments(0))
         placed = engine._state.placed
-    schedules = [placed.first, placed.steady or placed.first, placed.flush or placed.first]
+    schedules = [*reversed(placed.schedules.values())] * (1 if clip else 3)
     actions = [(job, action) for job, x in enumerate(schedules) for action in x.actions]
     expected = versions_read(actions, range(len(actions)))
 
     for seed in range(10):
         rng, board, order = random.Random(seed), Scoreboard(), []
-        board.capacity = placed.working_bytes - sum(x.nbytes for x in placed.first.inputs)
+        board.capacity = placed.working_bytes - sum(x.nbytes for x in schedules[0].inputs)
         running = [
             task for i, (_, action) in enumerate(actions) for task in board.submit(action, i)
         ]

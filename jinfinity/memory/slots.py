@@ -1,11 +1,12 @@
 """The unit that a tier stores: several boxes packed into one run of bytes."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from jinfinity.config import Tier
 from jinfinity.layout import Window, extents, volume
 from jinfinity.sizes import MiB
 
@@ -67,6 +68,12 @@ def pack(name: str, boxes: Iterable[tuple[Window, Any]]) -> Slot:
     files = max(-(-end // FILE_BYTES), 1)
     payload = sum(entry.nbytes for entry in entries)
     return Slot(name, tuple(entries), round_up(max(end, 1), files * PAGE), payload, files)
+
+
+def stored_bytes(tiers: Mapping[Slot, Tier], tier: Tier) -> int:
+    """What the slots in one tier take there."""
+    slots = (slot for slot, where in tiers.items() if where == tier)
+    return sum(slot.payload if tier == "device" else slot.nbytes for slot in slots)
 
 
 def round_up(count: int, multiple: int) -> int:

@@ -8,11 +8,11 @@ import numpy as np
 
 from jinfinity.config import Tier
 from jinfinity.errors import BudgetError
-from jinfinity.layout import Box, blocks, extents, slices, volume, within
+from jinfinity.layout import Box, blocks, extents, intersect, slices, volume, within
 from jinfinity.memory import device as transfers
 from jinfinity.memory.host import allocate
 from jinfinity.memory.nvme import Nvme
-from jinfinity.memory.slots import FILE_BYTES, PAGE, Entry, Slot, round_up
+from jinfinity.memory.slots import FILE_BYTES, PAGE, Entry, Slot, round_up, stored_bytes
 from jinfinity.sizes import format_size
 
 Source = Callable[[Entry, Box], Any]
@@ -20,7 +20,7 @@ Source = Callable[[Entry, Box], Any]
 
 
 class Tiers:
-    """The three tiers. Apart from `arrays`, `pool` and `nvme`, use it only while nothing runs."""
+    """The three tiers. While anything runs, use only `arrays`, `memory`, `pool` and `nvme`."""
 
     def __init__(self, device: Any, nvme_dir: Path | None, nvme_io: str) -> None:
         self.device = device
@@ -39,13 +39,13 @@ class Tiers:
             self._nvme = Nvme(self._nvme_dir, self._nvme_io)
         return self._nvme
 
-    def held(self, tier: Tier) -> int:
-        slots = (slot for slot, where in self.tiers.items() if where == tier)
-        return sum(slot.payload if tier == "device" else slot.nbytes for slot in slots)
+    def memory(self, slot: Slot) -> np.ndarray:
+        """The bytes of a slot on the host."""
+        return self._memory[slot]
 
     def check_disk(self, wanted: Mapping[Slot, Tier]) -> None:
-        need = sum(slot.nbytes for slot, tier in wanted.items() if tier == "nvme")
-        if need and need > (room := self.nvme.free_bytes() + self.held("nvme")):
+        need = stored_bytes(wanted, "nvme")
+        if need and need > (room := self.nvme.free_bytes() + stored_bytes(self.tiers, "nvme")):
             raise BudgetError(
                 f"The swap files need {format_size(need)}, but the disk of nvme_dir "
                 f"{self._nvme_dir} has {format_size(room)} free. Free {format_size(need - room)} "
@@ -73,7 +73,9 @@ class Tiers:
         memory = self._memory[slot] if slot in self._memory else allocate(slot.nbytes)
         for entry, view in zip(slot.entries, slot.views(memory), strict=True):
             for box in blocks(entry.window.box, FILE_BYTES // entry.dtype.itemsize):
-                view[slices(within(box, entry.window.box))] = np.asarray(source(entry, box))
+                # A weight too large for float16 becomes infinite, as it does in JAX.
+                with np.errstate(over="ignore"):
+                    view[slices(within(box, entry.window.box))] = np.asarray(source(entry, box))
         self._store(slot, memory)
 
     def read(self, slot: Slot, index: int, box: Box, into: np.ndarray) -> None:
@@ -86,10 +88,7 @@ class Tiers:
         shape, itemsize = extents(entry.window.box), entry.dtype.itemsize
         rows = (*box[:1], *((0, size) for size in shape[1:]))
         for block in blocks(rows, FILE_BYTES // itemsize):
-            common = tuple(
-                (max(a, c), min(b, d)) for (a, b), (c, d) in zip(block, box, strict=True)
-            )
-            if any(start >= stop for start, stop in common):
+            if (common := intersect(block, box)) is None:
                 continue
             corner = np.ravel_multi_index([start for start, _ in block], shape) if shape else 0
             first, skip = divmod(entry.offset + int(corner) * itemsize, PAGE)

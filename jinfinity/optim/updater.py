@@ -1,156 +1,164 @@
 """Applies an optimizer to chunks: natively or through XLA on the host, or on the device."""
 
-import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from jinfinity import _native
 from jinfinity.layout import Window
+from jinfinity.optim import native
+from jinfinity.optim.scaling import LossScale
 from jinfinity.planning.chunks import Chunk
-from jinfinity.program.graph import Graph
-from jinfinity.program.optimizer import Formula, Measure, OptimizerProgram
+from jinfinity.planning.tasks import Task, tasks
+from jinfinity.program.graph import needed
+from jinfinity.program.kernels import Kernels
+from jinfinity.program.optimizer import Measure, OptimizerProgram
 
 # XLA cannot work in the pool, so it gets blocks whose copies are too small to count.
 _BLOCK = 1 << 18
-_COMBINE: dict[str, Any] = {
-    "reduce_sum": "sum",
-    "reduce_max": "max",
-    "reduce_min": "min",
-    "reduce_and": "all",
-    "reduce_or": "any",
-}
+
+
+class Arrays(NamedTuple):
+    """The entries of a chunk's slots, or none for a slot that the pass does not need."""
+
+    gradient: list[Any]
+    masters: list[Any]
+    state: list[Any]
+    copy: list[Any]
 
 
 class Updater:
-    """Holds the optimizer's shared state, and the scalars of the step being applied.
+    """Holds the optimizer's shared state, and the scalars of each pass.
 
     Attributes:
-        gradient_norm: That of the last settled step, if the optimizer measures all of it.
+        gradient_norm: That of the last step, if the optimizer measures all of it.
+        skipped: Whether the last step overflowed, so that its update must not be applied.
     """
 
-    def __init__(self, program: OptimizerProgram, shared_state: Sequence[np.ndarray]) -> None:
-        self._program = program
+    def __init__(
+        self,
+        program: OptimizerProgram,
+        shared_state: Sequence[np.ndarray],
+        kernels: Kernels,
+        loss_scale: LossScale | None,
+    ) -> None:
+        self._program, self._kernels, self._loss_scale = program, kernels, loss_scale
         self.shared_state = list(shared_state)
         self.gradient_norm: np.float32 | None = None
+        self.skipped = False
         self._cpu = jax.local_devices(backend="cpu")[0]
-        self._shared = jax.jit(program.shared.__call__)
-        self._kernels: dict[tuple[Graph, int, str | None], Callable[..., Any]] = {}
-        self._early: list[np.ndarray] = []
-        self._scalars: list[np.ndarray] = []
-        self._measures = sorted(
-            (measure for leaf in program.leaves for measure in leaf.measures), key=lambda x: x.index
-        )
+        shared = program.shared
+        self._shared = jax.jit(shared.__call__)
+        quiet = tuple(needed(shared.ops, shared.outputs, effects=False))
+        is_quiet = len(quiet) == len(shared.ops)
+        self._early = self._shared if is_quiet else jax.jit(replace(shared, ops=quiet).__call__)
+        self._measures = program.measures
         self._partials: list[dict[Window, Any]] = [{} for _ in self._measures]
+        self._scalars: dict[int, list[np.ndarray]] = {}
+        self._unscale: dict[int, np.float32] = {}
 
-    def prepare(self) -> None:
-        """Computes the scalars that measures use, none of which depends on a measure."""
-        if any(measure.formula.scalars for measure in self._measures):
-            types = self._program.shared.inputs[len(self.shared_state) :]
-            self._early = self._run_shared([np.zeros((), x.dtype) for x in types])[1]
+    def settle(self, pass_: int, *, is_last: bool) -> None:
+        """Computes a pass's scalars. The last pass's also advance the shared state by a step."""
+        scale = self._loss_scale.value if self._loss_scale else 1
+        self._unscale[pass_] = self._unscale[pass_ - 1] if pass_ else np.float32(1 / scale)
+        totals = [self._total(x) if x.pass_ < pass_ else 0 for x in self._measures]
+        if pass_ == 1:
+            self._judge(totals)
+        if not is_last and not any(x.formula.scalars for x in self._measures if x.pass_ == pass_):
+            return
+        count, is_applied = len(self.shared_state), is_last and not self.skipped
+        types = self._program.shared.inputs[count:]
+        with np.errstate(all="ignore"), jax.default_device(self._cpu):
+            inputs = [np.asarray(x).astype(y.dtype) for x, y in zip(totals, types, strict=False)]
+            results = (self._shared if is_applied else self._early)(*self.shared_state, *inputs)
+        self._scalars[pass_] = list(map(np.array, results[count:]))
+        if is_applied:
+            self.shared_state = list(map(np.array, results[:count]))
 
-    def settle(self) -> None:
-        """Advances the shared state by a step, and computes that step's scalars."""
-        types = self._program.shared.inputs[len(self.shared_state) :]
-        totals = [self._total(measure) for measure in self._measures]
-        with np.errstate(over="ignore"):
-            results = [
-                np.asarray(x).astype(type_.dtype) for x, type_ in zip(totals, types, strict=True)
-            ]
-            self.shared_state, self._scalars = self._run_shared(results)
-            squares = [
-                next((totals[x.index] for x in leaf.measures if x.is_sum_of_squares), None)
-                for leaf in self._program.leaves
-                if leaf.reads_gradient
-            ]
-            if squares and all(square is not None for square in squares):
-                self.gradient_norm = np.float32(math.sqrt(sum(squares)))  # type: ignore[arg-type]
+    def run(self, group: Mapping[Chunk, Arrays], pass_: int, on_device: bool) -> None:
+        """Measures or updates. Host arrays change in place, and device arrays in their lists."""
+        for task in tasks(list(group), self._program, pass_):
+            windows = [(group[chunk], i, chunk.state_spans[i]) for chunk, i in task.windows]
+            arrays = Arrays(
+                [held.gradient[i] for held, i, _ in windows],
+                [held.masters[i] for held, i, _ in windows if held.masters],
+                [array for held, _, span in windows for array in held.state[span]],
+                [held.copy[i] for held, i, _ in windows if held.copy],
+            )
+            if task.measure:
+                chunk, i = task.windows[0]
+                partials = self._measure(task, arrays, pass_, on_device)
+                self._partials[task.measure.index][chunk.weights.entries[i].window] = partials
+            elif on_device:
+                masters, copies, state = self._call(task, arrays, pass_)
+                for n, (held, i, span) in enumerate(windows):
+                    held.masters[i] = masters[n]
+                    held.copy[i : i + 1] = copies[n : n + 1]
+                    held.state[span] = state if span.stop > span.start else []
+            else:
+                self._update_on_host(task, arrays, pass_)
 
-    def measure(self, chunk: Chunk, gradients: Sequence[Any], on_device: bool) -> None:
-        for window, gradient in zip(chunk.windows, gradients, strict=True):
-            for measure in self._program.leaves[window.leaf].measures:
-                self._partials[measure.index][window] = self._reduce(measure, gradient, on_device)
+    def _update_on_host(self, task: Task, arrays: Arrays, pass_: int) -> None:
+        if (adam := self._program.leaves[task.leaf].adam) is not None:
+            copy, scalars = next(iter(arrays.copy), None), self._scalars[pass_][adam]
+            weights, moments, gradient = arrays.masters[0], tuple(arrays.state), arrays.gradient[0]
+            native.adamw(weights, moments, gradient, scalars, copy, self._unscale[pass_])
+            return
+        for block in _blocks(task, arrays):
+            results = self._call(task, jax.device_put(block._replace(copy=[]), self._cpu), pass_)
+            for targets, sources in zip(
+                (block.masters, block.copy, block.state), results, strict=True
+            ):
+                for target, source in zip(targets, sources, strict=True):
+                    target[...] = source
 
-    def update(
-        self,
-        chunk: Chunk,
-        gradients: Sequence[Any],
-        weights: list[Any],
-        state: list[Any],
-        on_device: bool,
-    ) -> None:
-        """Changes host arrays in place, and replaces device arrays in the lists."""
-        end = 0
-        for i, window in enumerate(chunk.windows):
-            leaf = self._program.leaves[window.leaf]
-            start, end = end, end + len(leaf.state)
-            arrays = [gradients[i], weights[i], *state[start:end]]
-            assert leaf.formula is not None, "frozen leaves have chunks of their own"
-            scalars = [self._scalars[index] for index in leaf.formula.scalars]
-            if on_device:
-                weights[i], *state[start:end] = self._kernel(leaf.formula)(*arrays, *scalars)
-                continue
-            flat = [array.reshape(-1) for array in arrays]
-            if leaf.adam is not None:
-                _native.adamw(flat[1], flat[2], flat[3], flat[0], self._scalars[leaf.adam])
-                continue
-            for block in _blocks(flat):
-                results = self._kernel(leaf.formula)(*jax.device_put(block, self._cpu), *scalars)
-                for array, result in zip(block[1:], jax.block_until_ready(results), strict=True):
-                    array[...] = result
+    def _measure(self, task: Task, arrays: Arrays, pass_: int, on_device: bool) -> list[Any]:
+        assert task.measure is not None
+        if not task.kernel.formula.reads_state:
+            arrays = Arrays(arrays.gradient, [], [], [])
         if on_device:
-            jax.block_until_ready((weights, state))
+            return [self._call(task, arrays, pass_).item()]
+        if task.measure.is_norm and self._program.init.inputs[task.leaf].dtype == np.float32:
+            unscale = float(self._unscale[pass_])
+            return [native.sum_of_squares(x) * unscale**2 for x in arrays.gradient]
+        blocks = (jax.device_put(block, self._cpu) for block in _blocks(task, arrays))
+        return [self._call(task, block, pass_).item() for block in blocks]
 
-    def _run_shared(self, measures: Sequence[np.ndarray]) -> tuple[list[Any], list[Any]]:
-        with jax.default_device(self._cpu):
-            results = [np.array(x) for x in self._shared(*self.shared_state, *measures)]
-        return results[: len(self.shared_state)], results[len(self.shared_state) :]
+    def _call(self, task: Task, arrays: Arrays, pass_: int) -> Any:
+        scalars = [self._scalars[pass_][index] for index in task.kernel.formula.scalars]
+        results = self._kernels[task.kernel](*arrays[:3], scalars, self._unscale[pass_])
+        return jax.block_until_ready(results)
 
-    def _reduce(self, measure: Measure, gradient: Any, on_device: bool) -> list[Any]:
-        if measure.is_sum_of_squares and not on_device and gradient.dtype == np.float32:
-            return [_native.sum_of_squares(gradient.reshape(-1))[0]]
-        scalars = [self._early[index] for index in measure.formula.scalars]
-        kernel = self._kernel(measure.formula, _COMBINE[measure.reduction])
-        blocks = [[gradient]] if on_device else _blocks([gradient.reshape(-1)])
-        with jax.default_device(self._cpu):
-            return [np.asarray(kernel(*block, *scalars)).item() for block in blocks]
+    def _judge(self, totals: Sequence[Any]) -> None:
+        squares = [
+            next((totals[measure.index] for measure in leaf.measures if measure.is_norm), None)
+            for leaf in self._program.leaves
+            if leaf.reads_gradient
+        ]
+        if squares and None not in squares:
+            total = sum(squares)  # type: ignore[arg-type]
+            with np.errstate(over="ignore"):
+                self.gradient_norm = np.float32(math.sqrt(total))
+            if self._loss_scale:
+                self.skipped = not math.isfinite(total)
+                self._loss_scale.record(overflowed=self.skipped)
 
     def _total(self, measure: Measure) -> Any:
         """Combines in double precision and in the order of the windows, not of their arrival."""
         partials = self._partials[measure.index]
         values = [value for window in sorted(partials) for value in partials[window]]
-        return getattr(np, _COMBINE[measure.reduction])(values) if values else _empty(measure)
-
-    def _kernel(self, formula: Formula, combine: str | None = None) -> Callable[..., Any]:
-        graph, count = formula.graph, len(formula.graph.inputs) - len(formula.scalars)
-        key = (graph, count, combine)
-        if key not in self._kernels:
-            kernel = functools.partial(_apply, graph, count, combine)
-            self._kernels[key] = jax.jit(kernel, donate_argnums=range(1, count))
-        return self._kernels[key]
+        # A leaf with no elements has no windows.
+        values = values or [{"max": -np.inf, "min": np.inf, "all": True}.get(measure.reduction, 0)]
+        with np.errstate(all="ignore"):
+            return getattr(np, measure.reduction)(values)
 
 
-def _apply(graph: Graph, count: int, combine: str | None, *args: jax.Array) -> Any:
-    """A graph of scalars on each element of the first `count` arguments."""
-    arrays, scalars = args[:count], args[count:]
-    results = jax.vmap(lambda *xs: graph(*xs, *scalars))(*(x.reshape(-1) for x in arrays))
-    if combine:
-        wide = combine == "sum" and results[0].dtype.itemsize < 4
-        return getattr(jnp, combine)(results[0].astype(np.float32) if wide else results[0])
-    return [result.reshape(arrays[0].shape) for result in results]
-
-
-def _blocks(arrays: Sequence[np.ndarray]) -> Iterator[list[np.ndarray]]:
-    for start in range(0, len(arrays[0]), _BLOCK):
-        yield [array[start : start + _BLOCK] for array in arrays]
-
-
-def _empty(measure: Measure) -> Any:
-    """The reduction of a leaf with no elements."""
-    return {"reduce_max": -np.inf, "reduce_min": np.inf, "reduce_and": True}.get(
-        measure.reduction, 0
-    )
+def _blocks(task: Task, arrays: Arrays) -> Iterator[Arrays]:
+    if not task.kernel.formula.is_pointwise:
+        yield arrays
+        return
+    for start in range(0, arrays.gradient[0].size, _BLOCK):
+        yield Arrays(*([x.reshape(-1)[start : start + _BLOCK] for x in xs] for xs in arrays))

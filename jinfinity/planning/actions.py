@@ -5,7 +5,7 @@ writes, and that alone decides what the runtime may overlap.
 """
 
 import functools
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import ClassVar, Literal, NamedTuple
 
@@ -105,7 +105,7 @@ class Read(Copy):
 
 
 class Write(Copy):
-    """From a buffer to a slot on disk."""
+    """From the host to a slot on disk."""
 
     lane = "write"
 
@@ -114,6 +114,12 @@ class Put(Copy):
     """From the host to the device."""
 
     lane = "put"
+
+
+class Clone(Copy):
+    """Within the host."""
+
+    lane = "update"
 
 
 @dataclass(frozen=True, eq=False)
@@ -175,34 +181,71 @@ class Run(Action):
         return self.label
 
 
-@dataclass(frozen=True, eq=False)
-class Measure(Action):
-    """A chunk's part of the optimizer's reductions."""
+class Operands(NamedTuple):
+    """Where a chunk's slots are while the optimizer works on it. `copy` is only written."""
 
-    lane = "update"
     chunk: Chunk
     gradient: Place
+    masters: Place | None
+    state: Place | None
+    copy: Place | None
+
+
+@dataclass(frozen=True, eq=False)
+class Optimize(Action):
+    """One of the optimizer's passes over a group of chunks.
+
+    Attributes:
+        scratch: Gives the memory that XLA needs, which may mean compiling.
+    """
+
+    lane = "update"
+    group: tuple[Operands, ...]
+    pass_: int
     on_device: bool
+    scratch: Callable[[], int]
+
+    @property
+    def scratch_bytes(self) -> int:
+        return self.scratch() if self.on_device else 0
+
+    def __str__(self) -> str:
+        return f"{type(self).__name__.lower()} {', '.join(str(x.chunk) for x in self.group)}"
+
+
+class Measure(Optimize):
+    """Takes the chunks' part of the pass's reductions."""
 
     @property
     def reads(self) -> Sequence[Hashable]:
-        return (self.gradient, "early scalars")
+        places = (place for x in self.group for place in (x.gradient, x.masters, x.state) if place)
+        return (*places, scalars(self.pass_))
 
     @property
     def writes(self) -> Sequence[Hashable]:
-        return (self.chunk,)
+        return [x.chunk for x in self.group]
 
-    def __str__(self) -> str:
-        return f"measure {self.chunk}"
+
+class Update(Optimize):
+    """Updates the chunks' weights and state in place."""
+
+    @property
+    def reads(self) -> Sequence[Hashable]:
+        return (*(x.gradient for x in self.group), scalars(self.pass_))
+
+    @property
+    def writes(self) -> Sequence[Hashable]:
+        return [place for x in self.group for place in (x.masters, x.state, x.copy) if place]
 
 
 @dataclass(frozen=True, eq=False)
 class Settle(Action):
-    """Runs the optimizer's shared program: `early` for the measures, or for the step's updates."""
+    """Runs the optimizer's shared program for a pass, once the one before has `measured`."""
 
     lane = "update"
+    pass_: int
+    is_last: bool
     measured: tuple[Chunk, ...] = ()
-    early: bool = False
 
     @property
     def reads(self) -> Sequence[Hashable]:
@@ -210,39 +253,15 @@ class Settle(Action):
 
     @property
     def writes(self) -> Sequence[Hashable]:
-        return ("early scalars" if self.early else "scalars", "shared state")
+        return (scalars(self.pass_), "shared state")
 
     def __str__(self) -> str:
-        return f"settle {self.writes[0]}"
+        return f"settle {scalars(self.pass_)}"
 
 
-@dataclass(frozen=True, eq=False)
-class Update(Action):
-    """Updates a chunk's weights and state in place."""
-
-    lane = "update"
-    chunk: Chunk
-    gradient: Place
-    weights: Place
-    state: Place | None
-    on_device: bool
-
-    @property
-    def reads(self) -> Sequence[Hashable]:
-        return (self.gradient, "scalars")
-
-    @property
-    def writes(self) -> Sequence[Hashable]:
-        return (self.weights, self.state) if self.state else (self.weights,)
-
-    @property
-    def scratch_bytes(self) -> int:
-        # XLA updates in place where it can, but not memory that was only lent to it.
-        slots = (self.chunk.weights, self.chunk.state)
-        return sum(slot.payload for slot in slots if slot) if self.on_device else 0
-
-    def __str__(self) -> str:
-        return f"update {self.chunk}"
+def scalars(pass_: int) -> str:
+    """The name under which actions read and write a pass's scalars."""
+    return f"scalars of pass {pass_}"
 
 
 @dataclass(frozen=True, eq=False)

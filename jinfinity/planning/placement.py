@@ -14,12 +14,13 @@ import numpy as np
 
 from jinfinity.config import Config, Tier
 from jinfinity.memory.budgets import Budgets
-from jinfinity.memory.slots import PAGE, Slot, round_up
-from jinfinity.planning.actions import Schedule
+from jinfinity.memory.slots import PAGE, Slot, round_up, stored_bytes
+from jinfinity.planning.actions import Optimize, Schedule
 from jinfinity.planning.chunks import Chunk
 from jinfinity.planning.ring import PoolTooSmallError
-from jinfinity.planning.scheduling import Scheduled, schedule
+from jinfinity.planning.scheduling import Scheduled, Variant, schedule, variants
 from jinfinity.planning.work import Placement, Work
+from jinfinity.program.routines import compile_all
 
 _ENDLESS = 1 << 62
 # A pool this many times what one visit holds lets it read, update and write at once.
@@ -34,21 +35,18 @@ class Placed:
 
     Attributes:
         working_bytes: The device memory for registers and scratch, beside the slots there.
-        first: The schedule when no update is pending.
-        steady: The schedule after a step, and `flush` the one that only finishes that step. Both
-            are None unless updates are deferred.
+        scratch_bytes: The host memory that XLA needs to update a whole leaf, beside the pool.
     """
 
     work: Work
     placement: Placement
     working_bytes: int
     pool_bytes: int
-    first: Schedule
-    steady: Schedule | None
-    flush: Schedule | None
+    scratch_bytes: int
+    schedules: dict[Variant, Schedule]
 
     def stored(self, tier: Tier) -> int:
-        return _stored(self.placement.tiers, tier)
+        return stored_bytes(self.placement.tiers, tier)
 
 
 class ShortfallError(Exception):
@@ -74,11 +72,6 @@ def place(work: Work, budgets: Budgets, config: Config, current: Placement | Non
     return placer.place(runs_ahead=False)
 
 
-def _stored(tiers: dict[Slot, Tier], tier: Tier) -> int:
-    slots = (slot for slot, where in tiers.items() if where == tier)
-    return sum(slot.payload if tier == "device" else slot.nbytes for slot in slots)
-
-
 class _Placer:
     def __init__(self, work: Work, budgets: Budgets, config: Config) -> None:
         self._work, self._budgets, self._config = work, budgets, config
@@ -89,8 +82,8 @@ class _Placer:
             # The latest are needed back soonest.
             latest_first = reversed(work.activations.values())
             self._settings |= dict.fromkeys(latest_first, config.activation_tier)
-        self._settings |= {chunk.weights: config.param_tier for chunk in self._chunks}
-        for chunk in self._chunks:
+        self._settings |= {x.stale or x.weights: config.param_tier for x in self._chunks}
+        for chunk in sorted(self._chunks, key=lambda chunk: not chunk.is_updated):
             self._settings |= dict.fromkeys(work.optimizer_slots(chunk), config.optimizer_tier)
 
     def resident(self) -> Placed:
@@ -104,8 +97,8 @@ class _Placer:
         if current:
             settings |= {slot: current.tiers[slot] for slot in self._work.layout.slots()}
         bare = self._draft(settings, set(), set())
-        use = self._device_use(bare[0], self._schedule(bare[0], _ENDLESS))
-        room = self._budgets.device_memory - _stored(bare[0].tiers, "device")
+        use = self._device_use(bare[0], self._trials(bare[0]))
+        room = self._budgets.device_memory - stored_bytes(bare[0].tiers, "device")
         room -= self._lookahead() if runs_ahead else 0
 
         kept = set()
@@ -119,27 +112,33 @@ class _Placer:
                     for span in spans:
                         span += value.nbytes
 
-        resident, transient = set(), 0
+        resident, transient = set[Chunk](), 0
         room -= int(use.max())
-        for chunk in () if current else self._chunks:
-            slots = [chunk.weights, *self._work.optimizer_slots(chunk)]
+        for group in () if current else dict.fromkeys(self._work.layout.groups.values()):
+            slots = [slot for chunk in group for slot in self._busy_slots(chunk)]
             size = sum(slot.payload for slot in slots if settings[slot] == "auto")
+            if size > room:
+                continue
             # Its gradient and the update's results are on the device for a moment too.
-            moment = max(transient, chunk.weights.payload + sum(slot.payload for slot in slots))
-            if size + moment <= room:
-                resident.add(chunk)
-                room, transient = room - size, moment
+            passes = self._work.passes[group[0]]
+            moment = sum(chunk.gradient.payload for chunk in group)
+            moment += max((self._work.scratch(group, x, True)() for x in passes), default=0)
+            if size + max(transient, moment) <= room:
+                resident.update(group)
+                room, transient = room - size, max(transient, moment)
         return self._finish(self._draft(settings, resident, kept))
+
+    def _busy_slots(self, chunk: Chunk) -> list[Slot]:
+        """All but the masters of a frozen chunk, which no step reads."""
+        slots = [chunk.stale or chunk.weights, *self._work.optimizer_slots(chunk)]
+        is_idle = chunk.masters is not chunk.weights and not chunk.is_updated
+        return [slot for slot in slots if not (is_idle and slot is chunk.masters)]
 
     def _draft(
         self, settings: dict[Slot, str], resident: set[Chunk], kept: set[Slot]
     ) -> tuple[Placement, list[Slot]]:
         """A placement with the undecided slots on the host, and a list of those."""
-        on_device = {
-            slot
-            for chunk in resident
-            for slot in (chunk.weights, *self._work.optimizer_slots(chunk))
-        }
+        on_device = {slot for chunk in resident for slot in self._busy_slots(chunk)}
         tiers: dict[Slot, Tier] = {}
         undecided = []
         for slot, setting in settings.items():
@@ -155,61 +154,62 @@ class _Placer:
 
     def _finish(self, draft: tuple[Placement, list[Slot]]) -> Placed:
         placement, undecided = draft
-        trial = self._schedule(placement, _ENDLESS)
-        stored = _stored(placement.tiers, "device")
-        peak = int(self._device_use(placement, trial).max())
+        trials = self._trials(placement)
+        stored = stored_bytes(placement.tiers, "device")
+        peak = int(self._device_use(placement, trials).max())
         working = min(self._budgets.device_memory - stored, peak + self._lookahead())
 
-        host, tiers = self._budgets.host_memory, placement.tiers
+        passes = (x for x in trials[0].schedule.actions if isinstance(x, Optimize))
+        scratch = max((x.scratch() for x in passes if not x.on_device), default=0)
+        host, tiers = self._budgets.host_memory - scratch, placement.tiers
+        least = max(trial.pool_bytes for trial in trials)
         if (
             self._config.nvme_dir is not None
-            and _stored(tiers, "host") + _SHALLOW_POOL * trial.pool_bytes > host
+            and stored_bytes(tiers, "host") + _SHALLOW_POOL * least > host
         ):
             tiers.update(dict.fromkeys(undecided, "nvme"))
-            trial = self._schedule(placement, _ENDLESS)
-            room = host - _stored(tiers, "host")
+            least = max(trial.pool_bytes for trial in self._trials(placement))
+            room = host - stored_bytes(tiers, "host")
             activations = set(self._work.activations.values())
             for slot in undecided:
                 depth = _SHALLOW_POOL if slot in activations else _DEEP_POOL
-                if slot.nbytes <= room - depth * trial.pool_bytes:
+                if slot.nbytes <= room - depth * least:
                     tiers[slot], room = "host", room - slot.nbytes
 
-        stored = _stored(tiers, "host")
-        largest = min((host - stored) // PAGE * PAGE, _DEEP_POOL * trial.pool_bytes)
+        stored = stored_bytes(tiers, "host")
+        largest = min((host - stored) // PAGE * PAGE, _DEEP_POOL * least)
         # Whether the ring finds its gaps is not monotonic in its size, so after the largest size
         # the search goes up from the least, and finds the same answer under any budget.
-        for pool in (largest, *_growing(trial.pool_bytes)):
+        for pool in (largest, *_growing(least)):
             with contextlib.suppress(PoolTooSmallError):
-                if pool < trial.pool_bytes:
+                if pool < least:
                     continue
-                schedules = self._schedules(placement, pool)
+                schedules = {
+                    variant: schedule(self._work, placement, pool, variant).schedule
+                    for variant in variants(self._work)
+                }
                 if stored + pool > host:
-                    raise ShortfallError("host_memory", stored + pool, stored)
-                return Placed(self._work, placement, working, pool, *schedules)
+                    raise ShortfallError("host_memory", stored + pool + scratch, stored)
+                return Placed(self._work, placement, working, pool, scratch, schedules)
         raise AssertionError("a large enough ring always has a gap")
 
-    def _device_use(self, placement: Placement, trial: Scheduled) -> np.ndarray:
-        """The schedule's needs, if they fit. What is hopeless is refused before it is compiled."""
-        stored = _stored(placement.tiers, "device")
+    def _device_use(self, placement: Placement, trials: list[Scheduled]) -> np.ndarray:
+        """The schedules' needs, if they fit. What is hopeless is refused before it is compiled."""
+        stored = stored_bytes(placement.tiers, "device")
         for scratch in (False, True):
-            use = np.array(trial.schedule.device_bytes(scratch=scratch))
+            if scratch:
+                compile_all(call.routine for call in self._work.program.calls())
+            use = np.max([x.schedule.device_bytes(scratch=scratch) for x in trials], axis=0)
             if (need := stored + int(use.max())) > self._budgets.device_memory:
                 fixed = stored + sum(value.nbytes for value in self._work.fed)
                 raise ShortfallError("device_memory", need, fixed, int(use.argmax()))
         return use
 
-    def _schedule(self, placement: Placement, pool: int) -> Scheduled:
-        """The most demanding of the schedules."""
-        return schedule(self._work, placement, pool, catches_up=self._work.is_deferred)
-
-    def _schedules(
-        self, placement: Placement, pool: int
-    ) -> tuple[Schedule, Schedule | None, Schedule | None]:
-        first = schedule(self._work, placement, pool, catches_up=False).schedule
-        if not self._work.is_deferred:
-            return first, None, None
-        flush = schedule(self._work, placement, pool, catches_up=True, runs=False)
-        return first, self._schedule(placement, pool).schedule, flush.schedule
+    def _trials(self, placement: Placement) -> list[Scheduled]:
+        """The most demanding schedules, in a pool with no end."""
+        catches_up = self._work.last_pass > 0
+        demanding = (x for x in variants(self._work) if x.runs and x.catches_up == catches_up)
+        return [schedule(self._work, placement, _ENDLESS, variant) for variant in demanding]
 
     def _lookahead(self) -> int:
         """Room for the next visit's weights and activations, and the last one's gradients."""

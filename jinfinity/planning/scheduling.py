@@ -1,22 +1,51 @@
-"""Writes the schedule of a program on a placement.
+"""Writes the schedules of a program on a placement.
 
-With no reduction across leaves, a chunk is updated as soon as its gradient is final and its last
-reader is done. With one (a global-norm clip), backward only measures and stores the gradients. The
-updates then *catch up* at the head of the next schedule, each just ahead of its chunk's first use.
+The optimizer's first pass over a chunk comes as soon as its gradient is final and its last reader
+is done. If that pass is the update, no gradient is stored. Otherwise the updates *catch up* in the
+next schedule: each just ahead of its chunk's first use or, if they are delayed, spread over it all.
 """
 
-from collections import defaultdict
+import itertools
+from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from jinfinity.memory.slots import Slot
 from jinfinity.planning import actions as act
-from jinfinity.planning.actions import Buffer, Place, Ref, Register, Schedule
+from jinfinity.planning.actions import Place, Ref, Register, Schedule
 from jinfinity.planning.chunks import Chunk
-from jinfinity.planning.ring import Ring
+from jinfinity.planning.moving import Mover
 from jinfinity.planning.work import Placement, Work
 from jinfinity.program.calls import Call, Visit
 from jinfinity.program.graph import Value
+
+_RELATIVE_TIME = {"forward": 1, "backward": 3}
+
+
+class Variant(NamedTuple):
+    """Which of a plan's schedules.
+
+    Attributes:
+        catches_up: The last step's update is still to be applied.
+        is_stale: The step computes on the weights from before that update.
+        runs: False if it only catches up.
+    """
+
+    catches_up: bool
+    is_stale: bool = False
+    runs: bool = True
+
+
+FLUSH = Variant(catches_up=True, runs=False)
+
+
+def variants(work: Work) -> list[Variant]:
+    """All that a plan of `work` may be asked for, the usual one last."""
+    if not work.last_pass:
+        return [Variant(catches_up=False)]
+    stale = (False, True) if work.is_delayed else (False,)
+    return [FLUSH, *(Variant(x, is_stale) for is_stale in stale for x in (False, True))]
 
 
 @dataclass(frozen=True)
@@ -27,87 +56,26 @@ class Scheduled:
     pool_bytes: int
 
 
-def schedule(
-    work: Work, placement: Placement, pool_bytes: int, *, catches_up: bool, runs: bool = True
-) -> Scheduled:
-    """The schedule that `runs` the program, after it `catches_up` with the last step, or both."""
-    writer = _Writer(work, placement, pool_bytes)
-    if catches_up:
-        writer.behind = {chunk for chunk in work.layout.chunks if chunk.is_updated}
-    if runs:
+def schedule(work: Work, placement: Placement, pool_bytes: int, variant: Variant) -> Scheduled:
+    writer = _Writer(work, placement, pool_bytes, variant)
+    if variant.runs:
         writer.run_program()
     for chunk in work.layout.chunks:
         writer.catch_up(chunk)
     actions = (*writer.actions, *map(act.Free, writer.ring.remaining()))
-    inputs = writer.fed if runs else ()
+    inputs = writer.fed if variant.runs else ()
     return Scheduled(Schedule(actions, inputs), writer.ring.peak_bytes)
 
 
-class _Mover:
-    """Brings slots to the host or the device, and takes them home again."""
-
-    def __init__(self, placement: Placement, pool_bytes: int) -> None:
-        self.tiers = placement.tiers
-        self.ring = Ring(pool_bytes)
-        self.actions: list[act.Action] = []
-        self.emit = self.actions.append
-
-    def acquire(self, slot: Slot, on_device: bool, *, loaded: bool = True) -> Place:
-        """A place with the slot's contents, or if not `loaded`, with room for them."""
-        tier = self.tiers.get(slot)
-        if tier == ("device" if on_device else "host"):
-            return slot
-        if on_device:
-            source = self._on_host(slot, loaded=True) if loaded else None
-            register = Register(f"{slot}@device", slot.payload, source)
-            if source:
-                self.emit(act.Put(source, register))
-            return register
-        return self._on_host(slot, loaded=loaded)
-
-    def _on_host(self, slot: Slot, *, loaded: bool) -> Slot | Buffer:
-        if self.tiers.get(slot) == "host":
-            return slot
-        buffer = self.ring.find(slot)
-        if buffer is None:
-            buffer, evicted = self.ring.place(slot)
-            self.actions.extend(map(act.Free, evicted))
-            if loaded and self.tiers[slot] == "nvme":
-                self.emit(act.Read(slot, buffer))
-            elif loaded:
-                self.emit(act.Get(_refs(slot, slot), slot, buffer))
-        self.ring.hold(buffer)
-        return buffer
-
-    def release(self, place: Place | None) -> None:
-        if isinstance(place, Register):
-            self.emit(act.Free(place))
-            self.release(place.lender)
-        elif isinstance(place, Buffer):
-            self.ring.release(place)
-
-    def store(self, slot: Slot, place: Place) -> None:
-        """Makes what `place` holds the contents of `slot`."""
-        if isinstance(place, Register):
-            staged = self._on_host(slot, loaded=False)
-            self.emit(act.Get(_refs(place, slot), slot, staged))
-            self.store(slot, staged)
-            self.release(staged)
-        elif isinstance(place, Buffer):
-            self.emit((act.Write if self.tiers[slot] == "nvme" else act.Put)(place, slot))
-
-
-def _refs(place: Place, slot: Slot) -> tuple[Ref, ...]:
-    return tuple(Ref(place, position) for position in range(len(slot.entries)))
-
-
-class _Writer(_Mover):
-    def __init__(self, work: Work, placement: Placement, pool_bytes: int) -> None:
+class _Writer(Mover):
+    def __init__(self, work: Work, placement: Placement, pool_bytes: int, variant: Variant) -> None:
         super().__init__(placement, pool_bytes)
-        self._work, self._on_device = work, placement.on_device
+        self._work, self._on_device, self._is_stale = work, placement.on_device, variant.is_stale
         self._registers = {value: Register("input", value.nbytes) for value in work.fed}
         self.fed = tuple(self._registers.values())
-        self.behind: set[Chunk] = set()
+        updated = [chunk for chunk in work.layout.chunks if chunk.is_updated]
+        self._behind = set(updated if variant.catches_up else ())
+        self._unpublished = set(updated if work.is_delayed else ())
         self._position = 0
         self._saved: set[Value] = set()
         self._has_gradient: set[Chunk] = set()
@@ -120,27 +88,41 @@ class _Writer(_Mover):
         work, ending = self._work, defaultdict(list)
         for chunk, index in work.last_visit.items():
             ending[index].append(chunk)
+        # Delayed updates are spread evenly, and first come those whose gradient is replaced first.
+        due = deque(sorted(work.last_visit, key=work.last_visit.__getitem__))
+        times = list(itertools.accumulate(_RELATIVE_TIME[x.phase] for x in work.program.visits))
         for index, visit in enumerate(work.program.visits):
+            while self._is_stale and len(due) > len(work.last_visit) * (
+                1 - times[index] / times[-1]
+            ):
+                self.catch_up(due.popleft())
             self._visit(visit, ending[index])
         if work.optimizer:
             self._settle_once()
             for chunk in work.layout.chunks:
                 if chunk not in self._finished:
                     self._deliver(chunk, {}, None, is_final=True)
-            if work.is_deferred:
-                self.emit(act.Settle(tuple(x for x in work.layout.chunks if x.is_measured)))
+            if work.last_pass:
+                self._settle(1)
         results = tuple(Ref(self._register(value)) for value in work.program.outputs)
-        self.emit(act.Return(results, ("scalars",)))
+        self.emit(act.Return(results, (act.scalars(min(work.last_pass, 1)),)))
         for register in self._registers.values():
             if register not in self.fed:
                 self.release(register)
+        for pass_ in range(1, work.last_pass):
+            for group in dict.fromkeys(work.layout.groups.values()):
+                if pass_ in work.passes[group[0]]:
+                    self._optimize(group, pass_, {}, {})
+            self._settle(pass_ + 1)
 
     def _visit(self, visit: Visit, ending: Sequence[Chunk]) -> None:
         work, layout = self._work, self._work.layout
         weights = {}
         for chunk in layout.chunks_of(work.program.windows_of(visit)):
-            self.catch_up(chunk)
-            weights[chunk] = self.acquire(chunk.weights, on_device=True)
+            if not self._is_stale:
+                self.catch_up(chunk)
+                self._publish(chunk)
+            weights[chunk] = self.acquire(work.served(chunk), on_device=True)
 
         def operand(value: Value) -> Ref:
             if value not in work.program.windows:
@@ -151,8 +133,10 @@ class _Writer(_Mover):
         for call in visit.calls:
             self._call(str(visit), call, operand)
         # The device lets go at once, unless it does the update. The host's copy may serve that.
-        for chunk, place in weights.items():
-            if isinstance(place, Register) and chunk not in self._on_device:
+        for chunk, place in list(weights.items()):
+            if work.served(chunk) is not chunk.masters:
+                self.release(weights.pop(chunk))
+            elif isinstance(place, Register) and chunk not in self._on_device:
                 assert place.lender is not None
                 self.emit(act.Free(place))
                 weights[chunk] = place.lender
@@ -201,30 +185,34 @@ class _Writer(_Mover):
         return self._registers[value]
 
     def _settle_once(self) -> None:
-        """As late as possible, because it waits for the last step's updates."""
+        """As late as possible, because it may wait for the last step's updates."""
         if not self._is_settled:
             self._is_settled = True
-            self.emit(act.Settle(early=self._work.is_deferred))
+            self._settle(0)
+
+    def _settle(self, pass_: int) -> None:
+        measured = (chunk for chunk in self._work.layout.chunks if pass_ - 1 in chunk.measures)
+        self.emit(act.Settle(pass_, pass_ == self._work.last_pass, tuple(measured)))
 
     def _deliver(
-        self, chunk: Chunk, values: dict[int, Value], weights: Place | None, *, is_final: bool
+        self, chunk: Chunk, values: dict[int, Value], masters: Place | None, *, is_final: bool
     ) -> None:
         """Takes in a visit's part of a chunk's gradient, and uses the gradient if it is final."""
+        work, group = self._work, self._work.layout.groups[chunk]
+        self.catch_up(chunk)
         if is_final:
             self._finished.add(chunk)
-        self.catch_up(chunk)
-        updates = is_final and chunk.is_updated and not self._work.is_deferred
-        measures = is_final and chunk.is_measured
-        if not (values or updates or measures):
+            self._publish(chunk)
+        is_ready = 0 in work.passes[chunk] and self._finished.issuperset(group)
+        if not (values or is_ready):
             return
-        on_device = chunk in self._on_device
         gradient = self._collect(chunk, values, adds=chunk in self._has_gradient)
-        self._has_gradient.add(chunk)
-        if measures:
-            self.emit(act.Measure(chunk, gradient, on_device))
-        if updates:
-            self._update(chunk, gradient, weights if on_device else None)
-        elif values and (chunk.is_updated or not is_final):
+        if values:
+            self._has_gradient.add(chunk)
+        if is_ready:
+            held = {chunk: masters} if masters and chunk in self._on_device else {}
+            self._optimize(group, 0, {chunk: gradient}, held)
+        if values and not (is_ready and work.passes[chunk] == {0}):
             self.store(chunk.gradient, gradient)
         self.release(gradient)
 
@@ -241,22 +229,49 @@ class _Writer(_Mover):
             self.release(self._registers.pop(value))
         return gradient
 
-    def _update(self, chunk: Chunk, gradient: Place, held: Place | None) -> None:
-        on_device = chunk in self._on_device
-        weights = held or self.acquire(chunk.weights, on_device)
-        state = self.acquire(chunk.state, on_device) if chunk.state else None
-        self.emit(act.Update(chunk, gradient, weights, state, on_device))
-        self.store(chunk.weights, weights)
-        if chunk.state and state:
-            self.store(chunk.state, state)
-        self.release(state)
-        if not held:
-            self.release(weights)
+    def _optimize(
+        self,
+        group: tuple[Chunk, ...],
+        pass_: int,
+        gradients: dict[Chunk, Place],
+        held: dict[Chunk, Place],
+    ) -> None:
+        """One pass over a group. The caller has some of its `gradients`, and has `held` masters."""
+        work, on_device = self._work, group[0] in self._on_device
+        updates = pass_ == work.last_pass
+        operands = []
+        for chunk in group:
+            gradient = gradients.get(chunk) or self._collect(
+                chunk, {}, adds=chunk in work.stored_gradients
+            )
+            masters = state = copy = None
+            if updates or chunk.measures[pass_]:
+                masters = held.get(chunk) or self.acquire(chunk.masters, on_device)
+                state = self.acquire(chunk.state, on_device) if chunk.state else None
+            if updates and chunk.masters is not chunk.weights:
+                copy = self.acquire(chunk.weights, on_device, loaded=False)
+            operands.append(act.Operands(chunk, gradient, masters, state, copy))
+        kind = act.Update if updates else act.Measure
+        self.emit(kind(tuple(operands), pass_, on_device, work.scratch(group, pass_, on_device)))
+        for chunk, gradient, masters, state, copy in operands:
+            changed = ((chunk.weights, copy), (chunk.masters, masters), (chunk.state, state))
+            for slot, place in changed:
+                if updates and slot and place:
+                    self.store(slot, place)
+                if place is not held.get(chunk):
+                    self.release(place)
+            if chunk not in gradients:
+                self.release(gradient)
 
     def catch_up(self, chunk: Chunk) -> None:
         """Applies the last step's update to a chunk that has not had it."""
-        if chunk in self.behind:
-            self.behind.remove(chunk)
-            gradient = self._collect(chunk, {}, adds=chunk in self._work.stored_gradients)
-            self._update(chunk, gradient, None)
-            self.release(gradient)
+        if chunk in self._behind:
+            group = self._work.layout.groups[chunk]
+            self._behind.difference_update(group)
+            self._optimize(group, self._work.last_pass, {}, {})
+
+    def _publish(self, chunk: Chunk) -> None:
+        """Brings the copy that steps compute on up to date, once in a schedule."""
+        if chunk in self._unpublished and chunk.stale:
+            self._unpublished.remove(chunk)
+            self.copy(chunk.weights, chunk.stale)

@@ -1,16 +1,22 @@
 """What a program asks of the tiers, wherever things are placed."""
 
+import functools
 import itertools
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
+
+import jax
 
 from jinfinity.config import Tier
 from jinfinity.layout import Window, whole
 from jinfinity.memory.slots import Slot, pack
-from jinfinity.planning.chunks import Chunk, Layout
+from jinfinity.planning.chunks import Chunk, Layout, Training
+from jinfinity.planning.tasks import tasks
 from jinfinity.program.calls import Program
 from jinfinity.program.graph import Value
-from jinfinity.program.optimizer import OptimizerProgram
+from jinfinity.program.kernels import Kernels
 
 # A value that is needed again within this many calls would be back before it had left.
 _SHORT_WAIT = 3
@@ -30,9 +36,11 @@ class Placement:
 
 
 class Work:
-    """A program on a layout. Without an optimizer it is a forward pass.
+    """A program on a layout. Without `training` it is a forward pass.
 
     Attributes:
+        last_pass: The optimizer's pass that updates. Pass 0 runs during backward.
+        passes: Those that work on each chunk.
         uses: For each computed value, the positions of the calls that make and then read it.
         waits: For each value that could leave the device, the spans of calls that do not need it.
         activations: The slot for each such value.
@@ -41,10 +49,19 @@ class Work:
     """
 
     def __init__(
-        self, program: Program, layout: Layout, optimizer: OptimizerProgram | None
+        self, program: Program, layout: Layout, training: Training | None, device: Any
     ) -> None:
-        self.program, self.layout, self.optimizer = program, layout, optimizer
-        self.is_deferred = bool(optimizer and optimizer.is_deferred)
+        self.program, self.layout, self._device = program, layout, device
+        self.optimizer = training.optimizer if training else None
+        self.is_delayed = bool(training and training.is_delayed)
+        measuring = self.optimizer.measuring_passes if self.optimizer else 0
+        self.last_pass = max(measuring, int(self.is_delayed))
+        self.passes = {
+            chunk: {*chunk.measures, *[self.last_pass] * chunk.is_updated} if training else set()
+            for chunk in layout.chunks
+        }
+        self.kernels = Kernels()
+        self._scratch: dict[object, Callable[[], int]] = {}
         self.fed = (*dict.fromkeys(program.inputs), *program.constants())
 
         self.uses: dict[Value, list[int]] = {}
@@ -74,9 +91,38 @@ class Work:
         self.stored_gradients = {
             chunk
             for chunk, visits in contributions.items()
-            if visits != [self.last_visit[chunk]] or (self.is_deferred and chunk.is_updated)
+            if visits != [self.last_visit[chunk]]
+            or self.passes[chunk] != {0}
+            or len(layout.groups[chunk]) > 1
         }
 
+    def served(self, chunk: Chunk) -> Slot:
+        """The copy of its weights that the program computes on."""
+        return (self.optimizer and chunk.stale) or chunk.weights
+
     def optimizer_slots(self, chunk: Chunk) -> list[Slot]:
-        slots = [chunk.state] if chunk.state else []
+        """Those that follow `optimizer_tier`."""
+        slots = [slot for slot in chunk.slots if slot is not (chunk.stale or chunk.weights)]
         return [*slots, chunk.gradient] if chunk in self.stored_gradients else slots
+
+    def scratch(self, group: tuple[Chunk, ...], pass_: int, on_device: bool) -> Callable[[], int]:
+        """Gives what XLA needs beside its operands in a pass over a group, when first asked."""
+        key = group[0], pass_, on_device
+        if key not in self._scratch:
+            compute = functools.partial(self._scratch_bytes, group, pass_, on_device)
+            self._scratch[key] = functools.cache(compute)
+        return self._scratch[key]
+
+    def _scratch_bytes(self, group: tuple[Chunk, ...], pass_: int, on_device: bool) -> int:
+        assert self.optimizer is not None
+        device = self._device if on_device else jax.local_devices(backend="cpu")[0]
+        most = 0
+        for task in tasks(group, self.optimizer, pass_):
+            if not task.kernel.formula.is_pointwise:
+                chunk, position = task.windows[0]
+                dtype = chunk.gradient.entries[position].dtype
+                most = max(most, self.kernels.scratch_bytes(task.kernel, dtype, device))
+        if on_device and pass_ == self.last_pass:
+            # XLA updates in place where it can, but not memory that was only lent to it.
+            most += sum(x.payload for chunk in group for x in chunk.slots if x is not chunk.stale)
+        return most

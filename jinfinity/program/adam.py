@@ -18,6 +18,12 @@ from jax import lax
 
 from jinfinity.program.graph import Builder, Value, constant
 
+COEFFICIENTS = (
+    *("first_decay", "first_gain", "second_decay", "second_gain", "gradient_scale"),
+    *("second_scale", "eps_root", "eps", "step", "decay"),
+)
+"""In the order in which the kernel takes them."""
+
 _Terms = dict[Value | None, Value]
 """A coefficient for each term. None stands for the constant term."""
 

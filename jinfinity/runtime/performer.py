@@ -12,7 +12,7 @@ from jinfinity.memory import device as transfers
 from jinfinity.memory.heap import Heap
 from jinfinity.memory.slots import Slot
 from jinfinity.memory.tiers import Tiers
-from jinfinity.optim.updater import Updater
+from jinfinity.optim.updater import Arrays, Updater
 from jinfinity.planning import actions as act
 from jinfinity.planning.actions import Buffer, Place, Ref, Register
 
@@ -45,9 +45,11 @@ class Performer:
             case act.Read(target=Buffer() as buffer):
                 tiers.nvme.read(buffer.slot, self._memory(buffer))
                 return buffer.slot.nbytes
-            case act.Write(source=Buffer() as buffer):
-                tiers.nvme.write(buffer.slot, self._memory(buffer))
-                return buffer.slot.nbytes
+            case act.Write(source=Buffer() | Slot() as source, target=Slot() as slot):
+                tiers.nvme.write(slot, self._memory(source))
+                return slot.nbytes
+            case act.Clone(source=Buffer() | Slot() as source, target=Slot() as slot):
+                np.copyto(self._memory(slot), self._memory(source))
             case act.Put(source=source, target=target):
                 arrays, held = self._arrays(source, job), self._arrays(target, job)
                 is_lent = isinstance(target, Register) and target.lender
@@ -77,15 +79,16 @@ class Performer:
     def _optimize(self, action: act.Action, job: Job) -> None:
         updater = self.updater
         assert updater is not None
-        if isinstance(action, act.Measure):
-            updater.measure(action.chunk, self._arrays(action.gradient, job), action.on_device)
-        elif isinstance(action, act.Update):
-            places = (action.gradient, action.weights, action.state)
-            gradient, weights, state = (self._arrays(x, job) if x else [] for x in places)
-            updater.update(action.chunk, gradient, weights, state, action.on_device)
-        else:
-            assert isinstance(action, act.Settle)
-            (updater.prepare if action.early else updater.settle)()
+        if isinstance(action, act.Settle):
+            updater.settle(action.pass_, is_last=action.is_last)
+            return
+        assert isinstance(action, act.Optimize)
+        group = {}
+        for chunk, *places in action.group:
+            group[chunk] = Arrays(*(self._arrays(x, job) if x else [] for x in places))
+            if action.on_device and places[-1]:
+                group[chunk].copy[:] = [None] * len(chunk.weights.entries)
+        updater.run(group, action.pass_, action.on_device)
 
     def _get(self, action: act.Get, job: Job) -> int:
         moved = 0
@@ -115,8 +118,10 @@ class Performer:
                 shape = extents(entry.window.box)
                 held[i] = jnp.zeros(shape, entry.dtype, device=self._tiers.device)
 
-    def _memory(self, buffer: Buffer) -> np.ndarray:
-        return self._tiers.pool[buffer.offset : buffer.end]
+    def _memory(self, place: Buffer | Slot) -> np.ndarray:
+        if isinstance(place, Slot):
+            return self._tiers.memory(place)
+        return self._tiers.pool[place.offset : place.end]
 
     def _arrays(self, place: Place, job: Job) -> list[Any]:
         if isinstance(place, Slot):

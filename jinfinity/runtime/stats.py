@@ -32,6 +32,7 @@ class Stats:
         seconds: Time spent in steps and forward passes, without planning and compiling.
         stall_seconds: The part of it in which the device had no stage to run.
         events: The most recent actions, in the order in which they ended.
+        loss_scale: In float16, what the next step multiplies the loss by.
     """
 
     steps: int
@@ -41,3 +42,4 @@ class Stats:
     host: TierStats
     nvme: TierStats
     events: tuple[Event, ...] = field(repr=False)
+    loss_scale: float | None = None

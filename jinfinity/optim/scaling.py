@@ -1,0 +1,23 @@
+"""Dynamic loss scaling, which keeps float16 gradients within their range."""
+
+from dataclasses import dataclass
+
+# The largest power of two in float16, in case the loss itself has that type.
+_FIRST_SCALE = 2.0**15
+_LARGEST_SCALE = 2.0**24
+_GROWTH_INTERVAL = 1000
+
+
+@dataclass
+class LossScale:
+    """Halves at each overflow and doubles after a run without one. It stays a power of two."""
+
+    value: float = _FIRST_SCALE
+    good_steps: int = 0
+
+    def record(self, *, overflowed: bool) -> None:
+        self.good_steps = 0 if overflowed else self.good_steps + 1
+        if overflowed:
+            self.value = max(self.value / 2, 1)
+        elif self.good_steps >= _GROWTH_INTERVAL:
+            self.value, self.good_steps = min(self.value * 2, _LARGEST_SCALE), 0

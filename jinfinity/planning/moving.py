@@ -1,0 +1,74 @@
+"""The actions that bring slots to the host or the device, and take them home again."""
+
+from jinfinity.memory.slots import Slot
+from jinfinity.planning import actions as act
+from jinfinity.planning.actions import Buffer, Place, Ref, Register
+from jinfinity.planning.ring import Ring
+from jinfinity.planning.work import Placement
+
+
+class Mover:
+    """Collects actions, and gives their buffers addresses in a pool."""
+
+    def __init__(self, placement: Placement, pool_bytes: int) -> None:
+        self.tiers = placement.tiers
+        self.ring = Ring(pool_bytes)
+        self.actions: list[act.Action] = []
+        self.emit = self.actions.append
+
+    def acquire(self, slot: Slot, on_device: bool, *, loaded: bool = True) -> Place:
+        """A place with the slot's contents, or if not `loaded`, with room for them."""
+        tier = self.tiers.get(slot)
+        if tier == ("device" if on_device else "host"):
+            return slot
+        if on_device:
+            source = self._on_host(slot, loaded=True) if loaded else None
+            register = Register(f"{slot}@device", slot.payload, source)
+            if source:
+                self.emit(act.Put(source, register))
+            return register
+        return self._on_host(slot, loaded=loaded)
+
+    def _on_host(self, slot: Slot, *, loaded: bool) -> Slot | Buffer:
+        if self.tiers.get(slot) == "host":
+            return slot
+        buffer = self.ring.find(slot)
+        if buffer is None:
+            buffer, evicted = self.ring.place(slot)
+            self.actions.extend(map(act.Free, evicted))
+            if loaded and self.tiers[slot] == "nvme":
+                self.emit(act.Read(slot, buffer))
+            elif loaded:
+                self.emit(act.Get(_refs(slot, slot), slot, buffer))
+        self.ring.hold(buffer)
+        return buffer
+
+    def release(self, place: Place | None) -> None:
+        if isinstance(place, Register):
+            self.emit(act.Free(place))
+            self.release(place.lender)
+        elif isinstance(place, Buffer):
+            self.ring.release(place)
+
+    def store(self, slot: Slot, place: Place) -> None:
+        """Makes what `place` holds the contents of `slot`."""
+        if isinstance(place, Register):
+            staged = self._on_host(slot, loaded=False)
+            self.emit(act.Get(_refs(place, slot), slot, staged))
+            self.store(slot, staged)
+            self.release(staged)
+        elif isinstance(place, Buffer):
+            self.emit((act.Write if self.tiers[slot] == "nvme" else act.Put)(place, slot))
+
+    def copy(self, source: Slot, target: Slot) -> None:
+        """Gives a slot the contents of another like it."""
+        place = self.acquire(source, on_device=False)
+        if self.tiers[target] == "host":
+            self.emit(act.Clone(place, target))
+        else:
+            self.emit((act.Write if self.tiers[target] == "nvme" else act.Put)(place, target))
+        self.release(place)
+
+
+def _refs(place: Place, slot: Slot) -> tuple[Ref, ...]:
+    return tuple(Ref(place, position) for position in range(len(slot.entries)))
