@@ -4,5 +4,15 @@ from jinfinity.config import Config
 from jinfinity.engine import Engine, StepResult, plan
 from jinfinity.errors import BudgetError, Error
 from jinfinity.losses import cross_entropy
+from jinfinity.offloading.transformation import offload
 
-__all__ = ["BudgetError", "Config", "Engine", "Error", "StepResult", "cross_entropy", "plan"]
+__all__ = [
+    "BudgetError",
+    "Config",
+    "Engine",
+    "Error",
+    "StepResult",
+    "cross_entropy",
+    "offload",
+    "plan",
+]

@@ -31,6 +31,7 @@ from jinfinity.tracing import (
     adopted_state,
     arguments,
     blaming,
+    check_config,
     trace_function,
     trace_loss,
     trace_training,
@@ -175,9 +176,7 @@ class Engine:
     def opt_state(self) -> Any:
         """The optimizer's state, as lazy arrays that last until the next step."""
         likes = enumerate(self._optimizer.init.outputs, len(self._weights.names))
-        leaves: list[Any] = [self._leaf(*like) for like in likes]
-        for index, dtype in self._optimizer.keys.items():
-            leaves[index] = jax.random.wrap_key_data(jnp.asarray(leaves[index][...]), dtype=dtype)
+        leaves = self._optimizer.keys.wrap(self._leaf(*like) for like in likes)
         return jax.tree.unflatten(self._optimizer.state_tree, leaves)
 
     @property
@@ -285,8 +284,7 @@ def plan(
 def _check_arguments(loss_fn: object, config: object) -> None:
     if not callable(loss_fn):
         raise Error(f"loss_fn is a {type(loss_fn).__name__}. Pass a function of (params, batch).")
-    if not isinstance(config, Config):
-        raise Error(f"config is a {type(config).__name__}. Pass a jinfinity.Config.")
+    check_config(config)
 
 
 def _device(mesh: jax.sharding.Mesh | None) -> Any:

@@ -15,6 +15,7 @@ from jinfinity.config import Config
 from jinfinity.errors import Error
 from jinfinity.layout import Box, BoxedArray, LazyArray, slices
 from jinfinity.memory.budgets import Budgets
+from jinfinity.optim.scaling import scale_gradient
 from jinfinity.planning.chunks import Training
 from jinfinity.program.graph import Graph, trace
 from jinfinity.program.optimizer import OptimizerProgram, with_norm
@@ -209,11 +210,16 @@ def trace_loss(
                 f"{list(loss.shape)}. Reduce it, for example with .mean()."
             )
         if is_scaled:
-            loss = optax.scale_gradient(loss, given[-1].astype(loss.dtype))
+            loss = scale_gradient(loss, given[-1])
         return loss, aux
 
     with blaming("loss_fn"):
         return trace(checked, weights.tree.unflatten(weights.computed), args.types)
+
+
+def check_config(config: object) -> None:
+    if not isinstance(config, Config):
+        raise Error(f"config is a {type(config).__name__}. Pass a jinfinity.Config.")
 
 
 def check_optimizer(optimizer: object) -> None:
@@ -247,10 +253,9 @@ def adopted_state(opt_state: Any, optimizer: OptimizerProgram) -> list[LazyArray
     if tree != optimizer.state_tree:
         raise Error(f"opt_state does not have the structure of optimizer.init(params). {remedy}")
     leaves: list[LazyArray] = []
-    for (path, leaf), wanted in zip(paths, optimizer.init.outputs, strict=True):
+    given = optimizer.keys.unwrap(leaf for _, leaf in paths)
+    for (path, _), leaf, wanted in zip(paths, given, optimizer.init.outputs, strict=True):
         name = f"opt_state{jax.tree_util.keystr(path)}"
-        if len(leaves) in optimizer.keys:
-            leaf = jax.random.key_data(leaf)
         leaves.append(as_array(leaf, name))
         if ((found := abstract(leaves[-1])).shape, found.dtype) != (wanted.shape, wanted.dtype):
             raise Error(

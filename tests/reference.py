@@ -41,20 +41,44 @@ def adamw(*, clip=False):
 
 
 def to_numpy(tree):
-    return jax.tree.map(np.asarray, tree)
+    def array(x):
+        is_key = isinstance(x, jax.Array) and jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key)
+        return np.asarray(jax.random.key_data(x) if is_key else x)
+
+    return jax.tree.map(array, tree)
 
 
-def resident(problem, optimizer, steps):
+def resident(problem, optimizer, steps, *, compute_dtype=None, delayed_after=None, scales=None):
+    """With `scales`, one for each step, it skips the steps whose scaled gradient overflows."""
+
+    def cast(tree, dtype):
+        return jax.tree.map(lambda x: x.astype(dtype), tree) if compute_dtype else tree
+
     @jax.jit
-    def step(params, state, args):
-        result, grads = jax.value_and_grad(problem.loss_fn, has_aux=problem.has_aux)(params, *args)
-        updates, state = optimizer.update(grads, state, params)
-        return optax.apply_updates(params, updates), state, result
+    def differentiate(params, args, scale):
+        def scaled(params):
+            result = problem.loss_fn(params, *args)
+            return (result[0] if problem.has_aux else result) * scale, result
 
-    params = jax.jit(problem.init)()
+        grads, result = jax.grad(scaled, has_aux=True)(cast(params, compute_dtype))
+        return grads, result
+
+    @jax.jit
+    def update(params, state, grads, scale):
+        grads = jax.tree.map(lambda x: x / scale, cast(grads, np.float32))
+        updates, state = optimizer.update(grads, state, params)
+        return optax.apply_updates(params, updates), state
+
+    params = previous = cast(jax.jit(problem.init)(), np.float32)
     state, losses, auxes = optimizer.init(params), [], []
-    for index in range(steps):
-        params, state, result = step(params, state, problem.arguments(index))
+    for index, scale in enumerate(scales or [1] * steps):
+        is_stale = delayed_after is not None and index > delayed_after
+        grads, result = differentiate(
+            previous if is_stale else params, problem.arguments(index), scale
+        )
+        previous = params
+        if not scales or all(np.isfinite(x).all() for x in jax.tree.leaves(grads)):
+            params, state = update(params, state, grads, scale)
         loss, aux = result if problem.has_aux else (result, None)
         losses.append(float(loss))
         auxes.append(to_numpy(aux))
@@ -78,11 +102,11 @@ def assert_close(actual, expected, atol=1e-5):
         np.testing.assert_allclose(a, b, 1e-5, atol, equal_nan=False, err_msg=str(path))
 
 
-def assert_same_run(actual, expected):
+def assert_same_run(actual, expected, atol=1e-5):
     assert_close(actual.losses, expected.losses)
     assert_close(actual.auxes, expected.auxes)
-    assert_close(actual.params, expected.params)
-    assert_close(actual.opt_state, expected.opt_state)
+    assert_close(actual.params, expected.params, atol)
+    assert_close(actual.opt_state, expected.opt_state, atol)
 
 
 def assert_same_bits(actual, expected):

@@ -52,6 +52,10 @@ def test_sizes(size, count):
         ("nvme_dir", "gs://bucket/swap"),
         ("micro_batches", 0),
         ("micro_batches", 2.0),
+        ("compute_dtype", "bf16"),
+        ("delayed_update", "no"),
+        ("delayed_update_after", -1),
+        ("delayed_update_after", 3),
     ],
 )
 def test_a_bad_setting_is_named(setting, value):
@@ -142,7 +146,7 @@ def test_an_initialiser_that_needs_the_whole_leaf_is_refused():
         ({"params": lambda: {"key": jax.random.key(0)}}, "random key"),
         ({"params": jax.eval_shape(PROBLEM.init)}, "no values"),
         ({"optimizer": optax.adamw}, "optax transformation"),
-        ({"optimizer": optax.adafactor(1e-3, min_dim_size_to_factor=2)}, "window by window"),
+        ({"optimizer": optax.flatten(optax.sgd(1.0))}, "concatenate.* mixes several leaves"),
     ],
 )
 def test_a_bad_argument_is_explained(arguments, words):

@@ -1,11 +1,14 @@
 """Unchanged optax chains are split correctly, and only true AdamW reaches the native kernel."""
 
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 import problems
 import pytest
+from optimizers import ALL, EPS, FACTORED, NATIVE, WHOLE
 from problems import features, normal
 from reference import (
     Problem,
@@ -20,51 +23,6 @@ from reference import (
 import jinfinity as ji
 from jinfinity import _native
 
-SCHEDULE = optax.warmup_cosine_decay_schedule(1e-3, 1e-2, 2, 6)
-EPS = {"eps": 1e-4}
-
-
-def matrices(params):
-    return jax.tree.map(lambda x: x.ndim > 1, params)
-
-
-NATIVE = {
-    "adam": optax.adam(1e-2, **EPS),
-    "adamw": optax.adamw(1e-2, b1=0.8, b2=0.9, weight_decay=0.3, **EPS),
-    "scheduled": optax.adamw(SCHEDULE, weight_decay=SCHEDULE, **EPS),
-    "masked decay": optax.adamw(1e-2, weight_decay=0.5, mask=matrices, **EPS),
-    "eps_root": optax.adamw(1e-2, eps_root=1e-3, **EPS),
-    "injected": optax.inject_hyperparams(optax.adamw)(SCHEDULE, **EPS),
-    "scaled and clipped": optax.chain(
-        optax.scale(3.0), optax.clip_by_global_norm(0.1), optax.adam(1e-2, **EPS)
-    ),
-    "never clipped": optax.chain(optax.clip_by_global_norm(1e3), optax.adamw(1e-2, **EPS)),
-    "by hand": optax.chain(
-        optax.scale_by_adam(**EPS), optax.scale_by_schedule(SCHEDULE), optax.scale(-1)
-    ),
-}
-OTHERS = {
-    "sgd": optax.sgd(0.1),
-    "momentum": optax.chain(
-        optax.clip_by_global_norm(0.1), optax.sgd(SCHEDULE, 0.9, nesterov=True)
-    ),
-    "nadamw": optax.nadamw(1e-2, **EPS),
-    "adabelief": optax.adabelief(1e-2, **EPS),
-    "adamax": optax.adamax(1e-2, **EPS),
-    "amsgrad": optax.amsgrad(1e-2, **EPS),
-    "yogi": optax.yogi(1e-2),
-    "rmsprop with momentum": optax.rmsprop(1e-3, momentum=0.9, **EPS),
-    "clipped by value": optax.chain(optax.clip(0.01), optax.adam(1e-2, **EPS)),
-    "decay before adam": optax.chain(optax.add_decayed_weights(0.1), optax.adam(1e-2, **EPS)),
-    "clipped update": optax.chain(optax.adam(1e-2, **EPS), optax.clip(5e-3)),
-    "if finite": optax.apply_if_finite(optax.adam(1e-2, **EPS), 3),
-    "multi steps": optax.MultiSteps(optax.adam(1e-2, **EPS), 2),
-    "frozen ahead of momentum": optax.chain(
-        optax.freeze([{"w": True, "b": False}] * 3), optax.sgd(0.1, 0.9)
-    ),
-    "ema": optax.chain(optax.adam(1e-2, **EPS), optax.ema(0.9)),
-}
-
 
 @pytest.fixture
 def native_elements(monkeypatch):
@@ -75,18 +33,102 @@ def native_elements(monkeypatch):
     return sizes
 
 
-@pytest.mark.parametrize("name", NATIVE | OTHERS)
+@pytest.mark.parametrize("name", ALL)
 def test_it_tracks_optax_on_the_right_kernel(name, native_elements, tmp_path):
-    problem, optimizer = problems.mlp(layers=3), (NATIVE | OTHERS)[name]
-    tiers = {"param_tier": "host", "optimizer_tier": "nvme", "nvme_dir": tmp_path}
-    run = streamed(problem, optimizer, 5, device_memory=30_000, **tiers)
-    assert_same_run(run, resident(problem, optimizer, 5))
-    assert 4 * sum(native_elements) == (5 * problem.weight_bytes if name in NATIVE else 0)
+    problem, optimizer = problems.mlp(layers=3), ALL[name]
+    params, expected = to_numpy(problem.init()), resident(problem, optimizer, 5)
+    settings = {"device_memory": 30_000, "nvme_dir": tmp_path, "param_tier": "host"}
+    runs = [
+        streamed(problem, optimizer, 5, params, optimizer_tier=tier, **settings)
+        for tier in ("host", "nvme")
+    ]
+    # Now and then a bfloat16 moment rounds the other way, and moves a weight by that much of 1e-2.
+    assert_same_run(runs[0], expected, 2**-8 * 1e-2 if name == "bfloat16 moment" else 1e-5)
+    assert_same_bits((runs[1].params, runs[1].opt_state), (runs[0].params, runs[0].opt_state))
+    # LAMB's matrices are too large here to be whole, and with its ratios measured it is AdamW.
+    native = {"partition": 3 * 32, "lamb": 3 * 1024, "clipped lamb": 3 * 1024}
+    native |= dict.fromkeys(NATIVE, problem.weight_bytes // 4)
+    assert sum(native_elements) == 2 * 5 * native.get(name, 0)
+
+
+def stacked():
+    """Each leaf is used, and so stored, a layer at a time. One is also used by the first stage."""
+
+    def loss_fn(params, x):
+        x = x * params["b"][-1]
+        return problems.mlp_loss([{k: v[i] for k, v in params.items()} for i in range(6)], x)
+
+    def init():
+        return {"w": normal(0, 6, 32, 32), "b": normal(1, 6, 32)}
+
+    return Problem(loss_fn, init, lambda step: (features(step),))
+
+
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        ("adafactor", {"optimizer_tier": "nvme", "device_memory": 30_000}),
+        ("clipped adafactor", {"optimizer_tier": "nvme", "device_memory": 30_000}),
+        ("clipped lamb", {"optimizer_tier": "nvme", "device_memory": 30_000}),
+        ("adafactor", {"optimizer_tier": "device", "host_memory": 48_000}),
+        ("clipped lamb", {"optimizer_tier": "device", "host_memory": 48_000}),
+    ],
+)
+def test_a_leaf_that_is_stored_in_parts_is_updated_as_one(name, settings, tmp_path):
+    problem = stacked()
+    run = streamed(problem, ALL[name], 3, param_tier="nvme", nvme_dir=tmp_path, **settings)
+    assert_same_run(run, resident(problem, ALL[name], 3))
+    assert "backward 2" in {event.name for event in run.stats.events}
+
+
+def test_lamb_needs_no_room_for_a_whole_leaf_but_adafactor_does(tmp_path):
+    problem = Problem(
+        lambda w, x: jnp.square(x @ w["head"]).mean(),
+        lambda: {"head": normal(0, 32, 4096)},
+        lambda step: (features(step, (1, 32)),),
+    )
+    settings = {"device_memory": 400_000, "host_memory": 400_000, "nvme_dir": tmp_path}
+    run = streamed(problem, WHOLE["lamb"], 2, **settings)
+    assert_same_run(run, resident(problem, WHOLE["lamb"], 2))
+    assert run.stats.host.peak_bytes <= 400_000 < problem.weight_bytes
+
+    adafactor = optax.adafactor(1e-2, **FACTORED)
+    with pytest.raises(
+        ji.BudgetError, match=r"needs all of head at once for .*partition"
+    ) as refusal:
+        streamed(problem, adafactor, 1, **settings)
+    raised = dict(re.findall(r"(\w+_memory) to ([\d.]+ \w+)", str(refusal.value)))
+    run = streamed(problem, adafactor, 2, **settings | raised)
+    assert_same_run(run, resident(problem, adafactor, 2))
+    assert 3 * problem.weight_bytes < run.stats.host.peak_bytes <= run.stats.host.budget_bytes
+
+
+def test_the_plan_names_each_leafs_kernel():
+    problem = problems.mlp(layers=3)
+    parts = {
+        "a": optax.adamw(1e-2),
+        "b": optax.lion(1e-2),
+        "c": optax.lamb(1e-2),
+        "d": optax.set_to_zero(),
+    }
+    labels = [{"w": "a", "b": "b"}, {"w": "a", "b": "c"}, {"w": "d", "b": "c"}]
+    optimizer = optax.chain(
+        optax.partition(parts, labels),
+        optax.scale_by_schedule(optax.linear_schedule(1, 0, 9)),
+    )
+    config = ji.Config(optimizer_tier="host")
+    plan = ji.plan(problem.loss_fn, problem.init, optimizer, config, *problem.arguments(0))
+    assert set(str(plan).splitlines()[-4:]) == {
+        "native AdamW, 2 leaves: */w (2)",
+        "XLA on the host, in chunks, 1 leaf: 0/b",
+        "XLA on the host, whole, 2 leaves: */b (2)",
+        "frozen, 1 leaf: 2/w",
+    }
 
 
 @pytest.mark.parametrize("tier", ["device", "host"])
 def test_a_step_that_is_not_finite_is_left_to_the_optimizer(tier):
-    problem, optimizer = problems.mlp(layers=3), OTHERS["if finite"]
+    problem, optimizer = problems.mlp(layers=3), ALL["if finite"]
     problem.arguments = lambda step: (features(step) * (np.nan if step == 1 else 1),)
     run, expected = (
         streamed(problem, optimizer, 3, optimizer_tier=tier),

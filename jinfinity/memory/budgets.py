@@ -17,18 +17,21 @@ class Budgets(NamedTuple):
 
 def budgets(config: Config, device: Any) -> Budgets:
     """What is detected leaves room for the runtime, the data loader and the system."""
-    on_cpu = device.platform == "cpu"
     if config.device_memory is not None:
         device_memory = parse_size(config.device_memory, "device_memory")
-    elif on_cpu:
+    elif device.platform == "cpu":
         device_memory = host_limit() * 35 // 100
     elif limit := (device.memory_stats() or {}).get("bytes_limit"):
         device_memory = limit * 90 // 100
     else:
         raise Error(f"{device} does not report its memory. Set device_memory.")
+    return Budgets(device_memory, host_budget(config, device))
+
+
+def host_budget(config: Config, device: Any) -> int:
     if config.host_memory is not None:
-        return Budgets(device_memory, parse_size(config.host_memory, "host_memory"))
-    return Budgets(device_memory, host_limit() * (35 if on_cpu else 70) // 100)
+        return parse_size(config.host_memory, "host_memory")
+    return host_limit() * (35 if device.platform == "cpu" else 70) // 100
 
 
 def host_limit(root: Path = Path("/")) -> int:

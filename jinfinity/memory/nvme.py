@@ -42,9 +42,6 @@ class Nvme:
                 "Set nvme_io='auto', or move nvme_dir to a local disk."
             )
 
-    def free_bytes(self) -> int:
-        return shutil.disk_usage(self._directory.path).free
-
     def create(self, slot: Slot) -> None:
         spec = {
             "driver": "zarr3",

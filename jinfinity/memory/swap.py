@@ -7,7 +7,8 @@ import shutil
 import tempfile
 from pathlib import Path
 
-from jinfinity.errors import Error
+from jinfinity.errors import BudgetError, Error
+from jinfinity.sizes import format_size
 
 _PREFIX = "jinfinity-swap-"
 _LOCK = "jinfinity.lock"
@@ -29,6 +30,17 @@ def check_nvme_dir(nvme_dir: str | os.PathLike[str]) -> Path:
             "Set nvme_dir to a writable directory on a local disk."
         ) from error
     return path
+
+
+def check_free(nvme_dir: Path, need: int, reusable: int = 0) -> None:
+    """Raises unless the disk has room for `need` bytes in place of `reusable` ones."""
+    _reclaim(nvme_dir)
+    if need > (room := shutil.disk_usage(nvme_dir).free + reusable):
+        raise BudgetError(
+            f"The swap files need {format_size(need)}, but the disk of nvme_dir "
+            f"{nvme_dir} has {format_size(room)} free. Free {format_size(need - room)} "
+            "there, set nvme_dir to a larger disk, or raise host_memory."
+        )
 
 
 class SwapDirectory:

@@ -7,13 +7,12 @@ from typing import Any
 import numpy as np
 
 from jinfinity.config import Tier
-from jinfinity.errors import BudgetError
 from jinfinity.layout import Box, blocks, extents, intersect, slices, volume, within
 from jinfinity.memory import device as transfers
 from jinfinity.memory.host import allocate
 from jinfinity.memory.nvme import Nvme
 from jinfinity.memory.slots import FILE_BYTES, PAGE, Entry, Slot, round_up, stored_bytes
-from jinfinity.sizes import format_size
+from jinfinity.memory.swap import check_free
 
 Source = Callable[[Entry, Box], Any]
 """Gives a box, in the leaf's coordinates, of what an entry starts as."""
@@ -44,13 +43,8 @@ class Tiers:
         return self._memory[slot]
 
     def check_disk(self, wanted: Mapping[Slot, Tier]) -> None:
-        need = stored_bytes(wanted, "nvme")
-        if need and need > (room := self.nvme.free_bytes() + stored_bytes(self.tiers, "nvme")):
-            raise BudgetError(
-                f"The swap files need {format_size(need)}, but the disk of nvme_dir "
-                f"{self._nvme_dir} has {format_size(room)} free. Free {format_size(need - room)} "
-                "there, set nvme_dir to a larger disk, or raise host_memory."
-            )
+        if self._nvme_dir and (need := stored_bytes(wanted, "nvme")):
+            check_free(self._nvme_dir, need, stored_bytes(self.tiers, "nvme"))
 
     def arrange(self, wanted: Mapping[Slot, Tier], pool_bytes: int) -> None:
         """Drops, moves and creates slots until they are as `wanted`. New ones hold nothing yet."""

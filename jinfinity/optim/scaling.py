@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+import jax
+
 # The largest power of two in float16, in case the loss itself has that type.
 _FIRST_SCALE = 2.0**15
 _LARGEST_SCALE = 2.0**24
@@ -21,3 +23,12 @@ class LossScale:
             self.value = max(self.value / 2, 1)
         elif self.good_steps >= _GROWTH_INTERVAL:
             self.value, self.good_steps = min(self.value * 2, _LARGEST_SCALE), 0
+
+
+@jax.custom_jvp
+def scale_gradient(loss: jax.Array, scale: jax.Array) -> jax.Array:
+    """`loss` itself, with `scale` times its gradient."""
+    return loss
+
+
+scale_gradient.defjvps(lambda tangent, _, loss, scale: tangent * scale.astype(loss.dtype), None)

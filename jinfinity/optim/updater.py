@@ -1,8 +1,8 @@
 """Applies an optimizer to chunks: natively or through XLA on the host, or on the device."""
 
+import functools
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
@@ -13,7 +13,6 @@ from jinfinity.optim import native
 from jinfinity.optim.scaling import LossScale
 from jinfinity.planning.chunks import Chunk
 from jinfinity.planning.tasks import Task, tasks
-from jinfinity.program.graph import needed
 from jinfinity.program.kernels import Kernels
 from jinfinity.program.optimizer import Measure, OptimizerProgram
 
@@ -50,11 +49,8 @@ class Updater:
         self.gradient_norm: np.float32 | None = None
         self.skipped = False
         self._cpu = jax.local_devices(backend="cpu")[0]
-        shared = program.shared
-        self._shared = jax.jit(shared.__call__)
-        quiet = tuple(needed(shared.ops, shared.outputs, effects=False))
-        is_quiet = len(quiet) == len(shared.ops)
-        self._early = self._shared if is_quiet else jax.jit(replace(shared, ops=quiet).__call__)
+        jit = functools.cache(lambda graph: jax.jit(graph.__call__))
+        self._shared, self._early = jit(program.shared), jit(program.quiet)
         self._measures = program.measures
         self._partials: list[dict[Window, Any]] = [{} for _ in self._measures]
         self._scalars: dict[int, list[np.ndarray]] = {}

@@ -108,6 +108,11 @@ class Graph:
             env.update(zip(op.outputs, results, strict=True))
         return read(self.outputs)
 
+    def of(self, outputs: Iterable[Value]) -> "Graph":
+        """The part that computes only these values, with no effects."""
+        outputs = tuple(outputs)
+        return Graph(self.inputs, tuple(needed(self.ops, outputs, effects=False)), outputs)
+
 
 def constant(array: Any, dtype: Any = None) -> Value:
     array = np.asarray(array, dtype)
@@ -278,6 +283,7 @@ class Folder:
                 stack.append(missing[0])
             else:
                 args = [known[operand] for operand in op.inputs]
-                results = compat.bind(op.primitive, op.params, op.origin, args)
+                with jax.ensure_compile_time_eval():
+                    results = compat.bind(op.primitive, op.params, op.origin, args)
                 known.update(zip(op.outputs, results, strict=True))
         return known[value]

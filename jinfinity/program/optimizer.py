@@ -5,7 +5,7 @@ such as the terms of a global norm, that the passes before it have made possible
 runs ahead of every pass, and turns counts, schedules and measures into that pass's scalars.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -95,19 +95,36 @@ class LeafUpdate:
 
 
 @dataclass(frozen=True)
+class StateKeys:
+    """The type of each leaf of the state that is a random key. Graphs have its data instead."""
+
+    dtypes: dict[int, Any]
+
+    def wrap(self, leaves: Iterable[Any]) -> list[Any]:
+        return [
+            jax.random.wrap_key_data(jnp.asarray(x[...]), dtype=self.dtypes[i])
+            if i in self.dtypes
+            else x
+            for i, x in enumerate(leaves)
+        ]
+
+    def unwrap(self, leaves: Iterable[Any]) -> list[Any]:
+        return [jax.random.key_data(x) if i in self.dtypes else x for i, x in enumerate(leaves)]
+
+
+@dataclass(frozen=True)
 class OptimizerProgram:
     """An optimizer, split.
 
     Attributes:
         init: From the weights to the state's leaves.
-        keys: The type of each state leaf that is a random key. Graphs have its data instead.
         shared_state: The leaves of the state that belong to no weight.
         shared: From that state and the first measures to the new state and then the scalars.
     """
 
     init: Graph
     state_tree: Any
-    keys: dict[int, Any]
+    keys: StateKeys
     leaves: tuple[LeafUpdate, ...]
     shared_state: tuple[int, ...]
     shared: Graph
@@ -119,6 +136,12 @@ class OptimizerProgram:
     @property
     def measuring_passes(self) -> int:
         return max((measure.pass_ + 1 for measure in self.measures), default=0)
+
+    @property
+    def quiet(self) -> Graph:
+        """The shared program for all passes but the last, in which alone its callbacks fire."""
+        has_effects = any(op.has_effects for op in self.shared.ops)
+        return self.shared.of(self.shared.outputs) if has_effects else self.shared
 
 
 def with_norm(program: OptimizerProgram) -> OptimizerProgram:

@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax import lax
 
@@ -31,6 +32,7 @@ from jinfinity.program.optimizer import (
     LeafUpdate,
     Measure,
     OptimizerProgram,
+    StateKeys,
 )
 from jinfinity.program.ownership import Ownership, refusal
 from jinfinity.program.pushback import reshape
@@ -53,20 +55,15 @@ def split_optimizer(
         applies: If False, formulas give optax's updates in place of the new weights.
     """
     typed, state_tree = trace(optimizer.init, params)
-    keys = {index: value.dtype for index, value in enumerate(typed.outputs) if value.is_key}
+    keys = StateKeys({i: value.dtype for i, value in enumerate(typed.outputs) if value.is_key})
     builder = Builder()
     outputs = [builder.call(jax.random.key_data, x) if x.is_key else x for x in typed.outputs]
     init = Graph(typed.inputs, (*typed.ops, *builder.ops), tuple(outputs))
 
     def update(gradients: Any, params: Any, leaves: list[Any]) -> tuple[Any, list[Any]]:
-        leaves = [
-            jax.random.wrap_key_data(x, dtype=keys[i]) if i in keys else x
-            for i, x in enumerate(leaves)
-        ]
-        updates, state = optimizer.update(gradients, state_tree.unflatten(leaves), params)
-        leaves = state_tree.flatten_up_to(state)
-        leaves = [jax.random.key_data(x) if i in keys else x for i, x in enumerate(leaves)]
-        return optax.apply_updates(params, updates), leaves
+        state = state_tree.unflatten(keys.wrap(leaves))
+        updates, state = optimizer.update(gradients, state, params)
+        return optax.apply_updates(params, updates), keys.unwrap(state_tree.flatten_up_to(state))
 
     graph, _ = trace(update, params, params, [value.abstract() for value in init.outputs])
     if any(op.name in _INLINED for op in graph.ops):
@@ -138,7 +135,7 @@ class _Simplifier(Builder):
         # A frozen leaf's update stays zero whatever rate it is multiplied by.
         if is_update and value.producer and value.producer.name == "mul":
             return any(self._is_zero(factor, is_update) for factor in value.producer.inputs)
-        return bool(self._fold(value) == 0)
+        return (known := self._fold(value)) is not None and not np.asarray(known).any()
 
 
 def _identity(value: Value) -> Hashable:

@@ -1,0 +1,1 @@
+"""ZeRO-Offload for a train step that the user jits."""

@@ -1,0 +1,140 @@
+"""The two places where an offloaded state can wait: behind a handle, or in pinned arrays."""
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import AbstractMesh, PartitionSpec
+
+from jinfinity.offloading import shards
+from jinfinity.offloading.shards import Divided, call_host, divide
+from jinfinity.offloading.stepping import Arrays, Bucket
+from jinfinity.offloading.stores import Address, Stores
+from jinfinity.program.graph import is_zero
+from jinfinity.program.optimizer import OptimizerProgram
+
+
+class Stored:
+    """State in `stores`, reached through callbacks. The token is the store's id and version."""
+
+    def __init__(
+        self,
+        stores: Stores,
+        token: jax.Array,
+        program: OptimizerProgram,
+        order: Sequence[Bucket],
+        weights: Arrays,
+        mesh: AbstractMesh,
+        specs: Sequence[PartitionSpec | None],
+        *,
+        is_delayed: bool,
+    ) -> None:
+        self.token, self._stores, self._program, self._mesh = token, stores, program, mesh
+        self._is_first = token[1] == 0
+        self._weights = weights
+        self._types: list[list[Divided]] = []
+        for update, value, spec in zip(program.leaves, program.init.inputs, specs, strict=True):
+            state = [program.init.outputs[index] for index in update.state]
+            types = [(x.shape, x.dtype) for x in state]
+            if is_delayed and update.formula:
+                types.append((value.shape, update.formula.graph.outputs[0].dtype))
+            known = {value.shape: spec}
+            self._types.append([divide(*x, mesh, known.get(x[0])) for x in types])
+        self._layout = hash((mesh.shape_tuple, tuple(order), *map(tuple, self._types)))
+
+        def nbytes(bucket: Bucket) -> int:
+            types = (x.shard(mesh) for x in self._types_of(bucket))
+            return sum(math.prod(x.shape) * x.dtype.itemsize for x in types)
+
+        local = max(mesh.size // jax.process_count(), 1)
+        sizes = [local * nbytes(bucket) for bucket in order]
+        # JAX makes two copies of each operand.
+        self._transit_bytes = 2 * max(sizes, default=0) if shards.copies_operands() else 0
+        stores.shelves.check_fit(sum(sizes), self._transit_bytes)
+
+    def fetch(self, bucket: Bucket) -> list[list[jax.Array]]:
+        def fetch(at: Address, _: Any, outputs: list[np.ndarray]) -> None:
+            self._stores.fetch(at, outputs)
+
+        arrays = iter(self._call(fetch, bucket, [], self._types_of(bucket)))
+        states = [list(itertools.islice(arrays, len(self._types[x]))) for x in bucket.leaves]
+        for leaf, state in zip(bucket.leaves, states, strict=True):
+            # A store starts as zeros.
+            for i, index in enumerate(self._program.leaves[leaf].state):
+                if not is_zero(value := self._program.init.outputs[index]):
+                    (first,) = self._program.init.of([value])(*self._weights)
+                    state[i] = jnp.where(self._is_first, first, state[i])
+        return states
+
+    def keep(self, bucket: Bucket, states: Sequence[Arrays]) -> None:
+        def keep(at: Address, inputs: list[np.ndarray], _: Any) -> None:
+            self._stores.keep(at, inputs)
+
+        arrays = itertools.chain.from_iterable(states)
+        self._call(keep, bucket, list(zip(arrays, self._types_of(bucket), strict=True)), [])
+
+    def adamw(
+        self, bucket: Bucket, coefficients: jax.Array, gradients: Arrays
+    ) -> tuple[jax.Array, Arrays]:
+        def adamw(at: Address, inputs: list[np.ndarray], outputs: list[np.ndarray]) -> None:
+            self._stores.adamw(at, inputs[0], inputs[1:], outputs[0], outputs[1:])
+
+        types = [self._types[leaf][0] for leaf in bucket.leaves]
+        inputs = [(coefficients, Divided(coefficients.shape, np.float32))]
+        inputs += zip(gradients, types, strict=True)
+        decays, *rests = self._call(
+            adamw, bucket, inputs, [Divided((len(types),), np.float32), *types]
+        )
+        return decays, rests
+
+    def _types_of(self, bucket: Bucket) -> list[Divided]:
+        return [like for leaf in bucket.leaves for like in self._types[leaf]]
+
+    def _call(
+        self,
+        action: Callable[..., None],
+        bucket: Bucket,
+        inputs: Sequence[tuple[jax.Array, Divided]],
+        outputs: Sequence[Divided],
+    ) -> list[jax.Array]:
+        rest = bucket.number, self._layout, self._transit_bytes
+
+        def callback(header: np.ndarray, *arrays: list[np.ndarray]) -> None:
+            store, version, shard = header.tolist()
+            action(Address(store, version, shard, *rest), *arrays)
+
+        self.token, results = call_host(callback, self._mesh, self.token, inputs, outputs)
+        return results
+
+
+class Pinned:
+    """State in `pinned_host` arrays, which visit the device a bucket at a time.
+
+    Attributes:
+        state: The leaves of the optimizer's state, replaced as buckets are kept.
+    """
+
+    def __init__(self, program: OptimizerProgram, state: Arrays) -> None:
+        self._program, self.state = program, list(state)
+        self.token = jnp.zeros((), np.int32)
+
+    def fetch(self, bucket: Bucket) -> list[list[jax.Array]]:
+        leaves = (self._program.leaves[leaf] for leaf in bucket.leaves)
+        held = [[self.state[index] for index in leaf.state] for leaf in leaves]
+        self.token, held = jax.lax.optimization_barrier((self.token, held))
+        return jax.device_put(held, jax.memory.Space.Device)
+
+    def keep(self, bucket: Bucket, states: Sequence[Arrays]) -> None:
+        self.token, states = jax.lax.optimization_barrier((self.token, states))
+        for leaf, state in zip(bucket.leaves, states, strict=True):
+            for index, array in zip(self._program.leaves[leaf].state, state, strict=True):
+                self.state[index] = jax.device_put(array, jax.memory.Space.Host)
+
+    def adamw(
+        self, bucket: Bucket, coefficients: jax.Array, gradients: Arrays
+    ) -> tuple[jax.Array, Arrays]:
+        raise AssertionError("pinned arrays cannot be written in place, so no bucket is native")

@@ -1,0 +1,159 @@
+"""Keeps tables of bytes on the host or on disk, within a budget, and visits them part by part."""
+
+import queue
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
+
+import numpy as np
+
+from jinfinity.config import Config
+from jinfinity.errors import BudgetError
+from jinfinity.layout import Window
+from jinfinity.memory.host import allocate
+from jinfinity.memory.nvme import Nvme
+from jinfinity.memory.slots import FILE_BYTES, PAGE, Slot, pack, round_up
+from jinfinity.memory.swap import check_free, check_nvme_dir
+from jinfinity.sizes import format_size
+
+# One can read, one work and one write.
+_WORKERS = 3
+_MOST_COLUMNS = 3
+
+Table = list[tuple[Slot, ...]]
+"""Rows of bytes in equal columns. Each part of it has a slot for each column."""
+
+
+class Shelves:
+    """Tables start as zeros. Different ones can be visited from different threads."""
+
+    def __init__(self, config: Config, host_memory: int) -> None:
+        self._config, self._budget = config, host_memory
+        self._nvme_dir = None if config.nvme_dir is None else check_nvme_dir(config.nvme_dir)
+        self._has_disk = self._nvme_dir is not None and config.optimizer_tier != "host"
+        self._part_bytes = min(round_up(host_memory // 64 + 1, PAGE), FILE_BYTES)
+        # A visitor may take one part of its own.
+        buffers = _WORKERS * (_MOST_COLUMNS + 1) if self._has_disk else 1
+        self._buffer_bytes = buffers * self._part_bytes
+        self._room = host_memory - self._buffer_bytes
+        self._memory: dict[Slot, np.ndarray] = {}
+        self._written: set[Slot] = set()
+        self._nvme: Nvme | None = None
+        self._buffers = queue.SimpleQueue[np.ndarray]()
+        self._workers = ThreadPoolExecutor(_WORKERS, "jinfinity-offload")
+        self._lock = threading.Lock()
+        self._count = 0
+
+    def check_fit(self, nbytes: int, transit_bytes: int) -> None:
+        """Refuses a state that would not fit even alone, while that much more is on its way."""
+        self._check(nbytes, transit_bytes + self._buffer_bytes)
+
+    def check_disk(self, nbytes: int) -> None:
+        """Refuses one more state of this size, if the disk cannot take its part."""
+        if self._has_disk and self._nvme_dir:
+            need = nbytes - (self._room if self._config.optimizer_tier == "auto" else 0)
+            check_free(self._nvme_dir, need)
+
+    def add(self, row_bytes: Sequence[int], columns: int, transit_bytes: int) -> Table:
+        """A new table. It leaves `transit_bytes` of the host free."""
+        parts: list[list[Window]] = []
+        filled = self._part_bytes
+        for row, size in enumerate(row_bytes):
+            for start in range(0, size, self._part_bytes):
+                stop = min(start + self._part_bytes, size)
+                if filled + stop - start > self._part_bytes:
+                    parts, filled = [*parts, []], 0
+                parts[-1].append(Window(row, ((start, stop),)))
+                filled = round_up(filled + stop - start, 64)
+        with self._lock:
+            return [
+                tuple(self._add_slot(part, transit_bytes) for _ in range(columns)) for part in parts
+            ]
+
+    def visit(
+        self, table: Table, columns: slice, visitor: Callable[..., None], mode: str = "rw"
+    ) -> None:
+        """Calls `visitor(row, span, *bytes_of_each_column)` for every piece of every row.
+
+        Args:
+            mode: Whether it reads the bytes ("r"), writes all of them ("w"), or both.
+        """
+        parts = [part[columns] for part in table]
+        is_near = [all(slot in self._memory for slot in part) for part in parts]
+        jobs = [
+            self._workers.submit(self._visit_on_disk, part, visitor, mode)
+            for part, near in zip(parts, is_near, strict=True)
+            if not near
+        ]
+        try:
+            for part in (part for part, near in zip(parts, is_near, strict=True) if near):
+                _visit_pieces(part, [self._memory[slot] for slot in part], visitor)
+        finally:
+            wait(jobs)
+        for job in jobs:
+            job.result()
+
+    def close(self) -> None:
+        self._workers.shutdown(cancel_futures=True)
+        self._memory.clear()
+        self._buffers = queue.SimpleQueue()
+        if self._nvme is not None:
+            self._nvme.close()
+
+    def _check(self, nbytes: int, taken: int) -> None:
+        if (need := taken + (0 if self._has_disk else nbytes)) > self._budget:
+            # The buffers grow with the budget.
+            ways = [f"Raise host_memory to {format_size(need * 5 // 4 + 16 * PAGE)}"]
+            if not self._has_disk:
+                ways.append("set nvme_dir and leave optimizer_tier at 'auto'")
+            raise BudgetError(
+                f"The offloaded state and its buffers need {format_size(need)} on the "
+                f"host, but host_memory is {format_size(self._budget)}. {', or '.join(ways)}."
+            )
+
+    def _add_slot(self, windows: Sequence[Window], transit_bytes: int) -> Slot:
+        self._count += 1
+        slot = pack(f"state-{self._count}", [(window, np.dtype(np.uint8)) for window in windows])
+        fits = slot.nbytes + transit_bytes <= self._room
+        if self._has_disk and not (fits and self._config.optimizer_tier == "auto"):
+            self._add_on_disk(slot)
+        else:
+            self._check(slot.nbytes, self._budget - self._room + transit_bytes)
+            self._room -= slot.nbytes
+            self._memory[slot] = allocate(slot.nbytes)
+        return slot
+
+    def _add_on_disk(self, slot: Slot) -> None:
+        assert self._nvme_dir is not None
+        if self._nvme is None:
+            self._nvme = Nvme(self._nvme_dir, self._config.nvme_io)
+            for _ in range(_WORKERS):
+                self._buffers.put(allocate(_MOST_COLUMNS * self._part_bytes))
+        self._nvme.create(slot)
+
+    def _visit_on_disk(self, part: Sequence[Slot], visitor: Callable[..., None], mode: str) -> None:
+        assert self._nvme is not None
+        buffer = self._buffers.get()
+        try:
+            shares = buffer.reshape(_MOST_COLUMNS, -1)
+            memories = [self._memory.get(x, shares[i][: x.nbytes]) for i, x in enumerate(part)]
+            far = [pair for pair in zip(part, memories, strict=True) if pair[0] not in self._memory]
+            for slot, memory in far if "r" in mode else ():
+                if slot in self._written:
+                    self._nvme.read(slot, memory)
+                else:
+                    memory.fill(0)
+            _visit_pieces(part, memories, visitor)
+            for slot, memory in far if "w" in mode else ():
+                self._nvme.write(slot, memory)
+                self._written.add(slot)
+        finally:
+            self._buffers.put(buffer)
+
+
+def _visit_pieces(
+    part: Sequence[Slot], memories: Sequence[np.ndarray], visitor: Callable[..., None]
+) -> None:
+    columns = [slot.views(memory) for slot, memory in zip(part, memories, strict=True)]
+    for entry, *views in zip(part[0].entries, *columns, strict=True):
+        visitor(entry.window.leaf, slice(*entry.window.box[0]), *views)

@@ -1,0 +1,300 @@
+"""`offload`, and the optax transformations that it returns."""
+
+import abc
+import contextlib
+import dataclasses
+import secrets
+import weakref
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax.experimental import io_callback
+from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
+
+from jinfinity.config import Config
+from jinfinity.errors import BudgetError, Error
+from jinfinity.memory.budgets import host_budget
+from jinfinity.offloading.homes import Pinned, Stored
+from jinfinity.offloading.stepping import Arrays, buckets, step
+from jinfinity.offloading.stores import Stores
+from jinfinity.program.optimizer import OptimizerProgram
+from jinfinity.program.splitting import split_optimizer
+from jinfinity.sizes import MiB, format_size, parse_size
+from jinfinity.tracing import abstract, blaming, check_config, check_optimizer
+
+_BUCKET_BYTES = 32 * MiB
+_Specs = Sequence[PartitionSpec | None]
+
+
+class Handle(NamedTuple):
+    """The optax state of `offload`.
+
+    Attributes:
+        inner: The optimizer's own state, with None for all that is in the store.
+    """
+
+    store: jax.Array
+    version: jax.Array
+    inner: Any
+
+
+class Offloaded(optax.GradientTransformationExtraArgs):
+    """An optax transformation whose state is off the device."""
+
+    def close(self) -> None:
+        """Frees the threads, memory and swap files. Every state behind a handle is lost."""
+        self.update.__self__.close()
+
+
+def offload(
+    optimizer: optax.GradientTransformation,
+    config: Config = Config(),  # noqa: B008
+    *,
+    pure: bool = False,
+) -> Offloaded:
+    """`optimizer` with its state on the host or NVMe, for use inside your own `jax.jit`.
+
+    AdamW runs on the host, in the native kernel. Any other optimizer's state visits the device a
+    bucket at a time. Make this the outermost transformation, and use each state once.
+
+    Args:
+        config: Its `host_memory`, `nvme_dir`, `optimizer_tier` and `delayed_update` apply.
+        pure: Keep the optimizer's own state, in `pinned_host` arrays that Orbax can save, and use
+            no callback. Otherwise the optax state is a handle to a store.
+
+    Example:
+        tx = offload(optax.adamw(3e-4), Config(host_memory="48GiB", nvme_dir="/mnt/nvme"))
+        state = TrainState.create(apply_fn=model.apply, params=params, tx=tx)
+    """
+    check_optimizer(optimizer)
+    check_config(config)
+    allowed = {
+        "param_tier": ("auto", "device"),
+        "activation_tier": ("auto", "device"),
+        "optimizer_tier": ("auto", "host") if pure else ("auto", "host", "nvme"),
+        "compute_dtype": (None,),
+        "micro_batches": (1,),
+        "delayed_update": (False,) if pure else (False, True),
+        "nvme_dir": (None,) if pure and config.optimizer_tier == "auto" else (config.nvme_dir,),
+    }
+    for field in dataclasses.fields(config):
+        if (value := getattr(config, field.name)) not in allowed.get(field.name, (value,)):
+            raise Error(
+                f"{field.name}={value!r} does not apply to offload{'(pure=True)' * pure}, which "
+                f"only moves the optimizer's state. Leave it at {field.default!r}, or use Engine."
+            )
+    transformation = (_Pure if pure else _Handled)(optimizer, config)
+    return Offloaded(transformation.init, transformation.update)
+
+
+class _Transformation(abc.ABC):
+    def __init__(self, optimizer: optax.GradientTransformation, config: Config) -> None:
+        self._optimizer, self._config = optimizer, config
+        self._host_memory = host_budget(config, jax.local_devices()[0])
+        self._bucket_bytes = _BUCKET_BYTES
+        if config.device_memory is not None:
+            room = parse_size(config.device_memory, "device_memory") // 16
+            self._bucket_bytes = min(_BUCKET_BYTES, room)
+        self._programs: dict[Hashable, OptimizerProgram] = {}
+        # Under a jit of the caller's, this one is inlined.
+        self._jitted = jax.jit(self._update_on_mesh)
+
+    def update(self, updates: Any, state: Any, params: Any = None, **_: Any) -> tuple[Any, Any]:
+        return self._jitted(updates, state, params)
+
+    @abc.abstractmethod
+    def init(self, params: Any) -> Any: ...
+
+    def close(self) -> None:  # noqa: B027
+        """Frees what the garbage collector would not."""
+
+    def _program(self, params: Any, *, has_params: bool = True) -> OptimizerProgram:
+        types, tree = jax.tree.flatten(jax.tree.map(abstract, params))
+        key, optimizer = (
+            (tree, tuple(types), has_params, jax.sharding.get_abstract_mesh()),
+            self._optimizer,
+        )
+        if not has_params:
+            optimizer = optax.GradientTransformation(
+                optimizer.init, lambda updates, state, _: self._optimizer.update(updates, state)
+            )
+        if key not in self._programs:
+            with blaming("The optimizer"):
+                self._programs[key] = split_optimizer(
+                    optimizer, jax.tree.unflatten(tree, types), applies=False
+                )
+        return self._programs[key]
+
+    def _update_on_mesh(self, gradients: Any, state: Any, params: Any) -> tuple[Any, Any]:
+        """Lets XLA shard the update, also on a mesh with explicit axes."""
+        meshes = (jax.typeof(x).sharding.mesh for x in jax.tree.leaves((gradients, params)))
+        mesh = next((x for x in meshes if not x.empty), jax.sharding.get_abstract_mesh())
+        if not mesh.explicit_axes:
+            return self._update(
+                gradients, state, params, mesh, [None] * len(jax.tree.leaves(gradients))
+            )
+        results = gradients if params is None else params, state
+        specs = jax.tree.map(lambda x: jax.typeof(x).sharding.spec, results)
+
+        def update(gradients: Any, state: Any, params: Any) -> tuple[Any, Any]:
+            automatic = jax.sharding.get_abstract_mesh()
+            return self._update(gradients, state, params, automatic, jax.tree.leaves(specs[0]))
+
+        with jax.sharding.use_abstract_mesh(mesh):
+            automatic = jax.sharding.auto_axes(update, axes=mesh.explicit_axes, out_sharding=specs)
+            return automatic(gradients, state, params)
+
+    def _update(
+        self, gradients: Any, state: Any, params: Any, mesh: AbstractMesh, specs: _Specs
+    ) -> tuple[Any, Any]:
+        weights, tree = jax.tree.flatten(gradients if params is None else params)
+        program = self._program(jax.tree.unflatten(tree, weights), has_params=params is not None)
+        # The gradient of an integer has a type of its own, which takes no arithmetic.
+        gradients = [
+            jnp.zeros_like(weight) if x.dtype == jax.dtypes.float0 else x.astype(weight.dtype)
+            for x, weight in zip(jax.tree.leaves(gradients), weights, strict=True)
+        ]
+        updates, state = self._step(program, gradients, state, weights, mesh, specs)
+        return jax.tree.unflatten(tree, updates), state
+
+    @abc.abstractmethod
+    def _step(
+        self,
+        program: OptimizerProgram,
+        gradients: Arrays,
+        state: Any,
+        weights: Arrays,
+        mesh: AbstractMesh,
+        specs: _Specs,
+    ) -> tuple[Arrays, Any]: ...
+
+
+class _Handled(_Transformation):
+    def __init__(self, optimizer: optax.GradientTransformation, config: Config) -> None:
+        super().__init__(optimizer, config)
+        self._stores = Stores(config, self._host_memory)
+        weakref.finalize(self, self._stores.close)
+        # Under jit, a mesh with automatic axes does not tell how an array is sharded.
+        self._specs: dict[Hashable, _Specs] = {}
+
+    def init(self, params: Any) -> Handle:
+        program, weights = self._program(params), jax.tree.leaves(params)
+        need = _offloaded_bytes(program) // jax.process_count()
+        self._stores.shelves.check_fit(need, 0)
+        self._stores.shelves.check_disk(need)
+        specs = [getattr(_sharding(x), "spec", None) for x in weights]
+        self._specs.setdefault(tuple(map(abstract, weights)), specs)
+        shared = program.init.of(program.init.outputs[index] for index in program.shared_state)
+        leaves = dict(zip(program.shared_state, shared(*weights), strict=True))
+        state = program.state_tree.unflatten(map(leaves.get, range(len(program.init.outputs))))
+        inner = jax.tree.map(
+            lambda x: jnp.array(x) if jax.tree.leaves(x) else None,
+            state,
+            is_leaf=lambda x: x is not state and not jax.tree.leaves(x),
+        )
+        # A callback, so that each run of a jitted init makes a new store and eval_shape makes none.
+        store = io_callback(_new_store, jax.ShapeDtypeStruct((), np.int32))
+        return Handle(store, jnp.zeros((), np.int32), inner)
+
+    def update(self, updates: Any, state: Any, params: Any = None, **_: Any) -> tuple[Any, Any]:
+        if not isinstance(state, Handle):
+            raise Error(
+                f"The state is a {type(state).__name__}, not what this offloaded optimizer's init "
+                "returns. Pass that, or use offload(..., pure=True), which keeps optax's own state."
+            )
+        if not isinstance(state.version, jax.core.Tracer):
+            # From a callback, the error would arrive late and wrapped in one of JAX's.
+            self._stores.check(int(state.store), int(state.version))
+        return super().update(updates, state, params)
+
+    def close(self) -> None:
+        # Steps that are still running need the store. Their errors are for whoever waits for them.
+        with contextlib.suppress(Exception):
+            jax.effects_barrier()
+        self._stores.close()
+
+    def _step(
+        self,
+        program: OptimizerProgram,
+        gradients: Arrays,
+        state: Handle,
+        weights: Arrays,
+        mesh: AbstractMesh,
+        specs: _Specs,
+    ) -> tuple[Arrays, Handle]:
+        config, order = self._config, buckets(program, self._bucket_bytes, has_kernel=True)
+        known = self._specs.get(tuple(map(abstract, weights)), specs)
+        specs = [x if x is not None else y for x, y in zip(specs, known, strict=True)]
+        token = jnp.stack([state.store, state.version])
+        home = Stored(
+            self._stores,
+            token,
+            program,
+            order,
+            weights,
+            mesh,
+            specs,
+            is_delayed=config.delayed_update,
+        )
+        is_late = state.version >= config.delayed_update_after if config.delayed_update else None
+        shared, tree = jax.tree.flatten(state.inner)
+        updates, shared = step(program, order, home, gradients, weights, shared, is_late)
+        return updates, Handle(home.token[0], home.token[1] + 1, jax.tree.unflatten(tree, shared))
+
+
+class _Pure(_Transformation):
+    def init(self, params: Any) -> Any:
+        program, weights = self._program(params), jax.tree.leaves(params)
+        if (need := _offloaded_bytes(program) // jax.process_count()) > self._host_memory:
+            raise BudgetError(
+                f"The offloaded state needs {format_size(need)}, but host_memory is "
+                f"{format_size(self._host_memory)}. Raise host_memory to {format_size(need)}, or "
+                "leave out pure=True and set nvme_dir."
+            )
+        leaves = dict[int, Any]()
+        for update, weight in zip(program.leaves, weights, strict=True):
+            for index in update.state:
+                # One at a time, so that the device never holds more.
+                (array,) = program.init.of([program.init.outputs[index]])(*weights)
+                if sharding := _sharding(weight):
+                    spec = sharding.spec if array.shape == weight.shape else PartitionSpec()
+                    array = jax.device_put(array, sharding.update(spec=spec))
+                leaves[index] = jax.device_put(array, jax.memory.Space.Host)
+        shared = program.init.of(program.init.outputs[index] for index in program.shared_state)
+        leaves.update(zip(program.shared_state, map(jnp.array, shared(*weights)), strict=True))
+        return program.state_tree.unflatten(program.keys.wrap([leaves[i] for i in sorted(leaves)]))
+
+    def _step(
+        self,
+        program: OptimizerProgram,
+        gradients: Arrays,
+        state: Any,
+        weights: Arrays,
+        mesh: AbstractMesh,
+        specs: _Specs,
+    ) -> tuple[Arrays, Any]:
+        leaves, tree = jax.tree.flatten(state)
+        home = Pinned(program, program.keys.unwrap(leaves))
+        order = buckets(program, self._bucket_bytes, has_kernel=False)
+        shared = [home.state[index] for index in program.shared_state]
+        updates, shared = step(program, order, home, gradients, weights, shared, None)
+        for index, array in zip(program.shared_state, shared, strict=True):
+            home.state[index] = array
+        return updates, jax.tree.unflatten(tree, program.keys.wrap(home.state))
+
+
+def _offloaded_bytes(program: OptimizerProgram) -> int:
+    return sum(program.init.outputs[i].nbytes for leaf in program.leaves for i in leaf.state)
+
+
+def _sharding(array: Any) -> NamedSharding | None:
+    sharding = None if isinstance(array, jax.core.Tracer) else getattr(array, "sharding", None)
+    return sharding if isinstance(sharding, NamedSharding) else None
+
+
+def _new_store() -> np.int32:
+    return np.int32(secrets.randbits(31))

@@ -1,0 +1,295 @@
+"""`offload` inside a train step that the user jits."""
+
+import functools
+import re
+import subprocess
+import sys
+import threading
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import orbax.checkpoint as ocp
+import problems
+import pytest
+from flax import nnx
+from flax.training.train_state import TrainState
+from jax.sharding import AxisType, NamedSharding
+from jax.sharding import PartitionSpec as P
+from optimizers import ALL
+from problems import mlp_loss
+from reference import adamw, assert_close, resident, to_numpy
+
+import jinfinity as ji
+from jinfinity import _native
+from jinfinity.offloading import shards
+
+PROBLEM = problems.mlp(layers=3)
+PARAMS = to_numpy(PROBLEM.init())
+
+
+@functools.cache
+def expected(name, delayed_after=None):
+    return resident(PROBLEM, ALL[name], 5, delayed_after=delayed_after)
+
+
+def create(tx, params=PARAMS):
+    return TrainState.create(apply_fn=None, params=jax.tree.map(jnp.array, params), tx=tx)
+
+
+def train(state, steps=5, **options):
+    @functools.partial(jax.jit, **options)
+    def step(state, x):
+        loss, grads = jax.value_and_grad(mlp_loss)(state.params, x)
+        return state.apply_gradients(grads=grads), loss
+
+    losses = []
+    for index in range(steps):
+        state, loss = step(state, *PROBLEM.arguments(index))
+        losses.append(float(loss))
+    return state, losses
+
+
+@pytest.fixture
+def offload(tmp_path):
+    """Makes transformations with several buckets and parts, and checks what they leave behind."""
+
+    def make(optimizer, *, pure=False, **settings):
+        settings = {"device_memory": 16 * 5000, "host_memory": 200_000} | settings
+        if settings.get("optimizer_tier") == "nvme":
+            settings["nvme_dir"] = tmp_path
+        made.append(ji.offload(optimizer, ji.Config(**settings), pure=pure))
+        return made[-1]
+
+    made = []
+    yield make
+    for tx in made:
+        tx.close()
+    assert not list(tmp_path.glob("jinfinity-*"))
+
+
+@pytest.fixture
+def kernel_sizes(monkeypatch):
+    sizes, kernel = [], _native.adamw
+    monkeypatch.setattr(
+        _native, "adamw", lambda *a, **k: (sizes.append(a[0].size), kernel(*a, **k))
+    )
+    return sizes
+
+
+@pytest.mark.parametrize(
+    ("name", "tier", "native"),
+    [
+        ("masked decay", "host", 3168),
+        ("scaled and clipped", "nvme", 3168),
+        ("injected", "host", 3168),
+        ("partition", "nvme", 96),
+        ("clipped by the update's norm", "nvme", 0),
+        ("clipped lamb", "host", 0),
+        ("yogi", "nvme", 0),
+        ("multi steps around a clip", "host", 0),
+        ("frozen ahead of momentum", "host", 0),
+        ("sgd", "host", 0),
+    ],
+)
+def test_a_train_state_follows_optax(name, tier, native, offload, kernel_sizes, tmp_path):
+    state, losses = train(create(offload(ALL[name], optimizer_tier=tier)), donate_argnums=0)
+    assert_close((losses, to_numpy(state.params)), (expected(name).losses, expected(name).params))
+    assert sum(kernel_sizes) == 5 * native
+    assert all(leaf.size == 1 for leaf in jax.tree.leaves(state.opt_state))
+    assert any(tmp_path.glob("*/state-*/c.0")) == (tier == "nvme")
+
+
+def test_the_callback_for_accelerators_gives_the_same(offload, monkeypatch):
+    monkeypatch.setattr(shards, "copies_operands", lambda: True)
+    state = create(offload(ALL["partition"]))
+    assert_close(to_numpy(train(state)[0].params), expected("partition").params)
+
+
+def test_auto_spills_to_disk_and_one_transformation_serves_two_models(offload, tmp_path):
+    tx = offload(ALL["adamw"], host_memory=120_000, nvme_dir=tmp_path)
+    first, _ = train(create(tx))
+    assert not list(tmp_path.iterdir())
+    second, _ = train(create(tx))
+    assert list(tmp_path.iterdir())
+    for state in (first, second):
+        assert_close(to_numpy(state.params), expected("adamw").params)
+
+
+@pytest.mark.parametrize("pure", [False, True], ids=["handle", "pure"])
+def test_an_nnx_optimizer_follows_optax(pure, offload):
+    @nnx.jit
+    def step(model, optimizer, x):
+        optimizer.update(model, nnx.grad(lambda model: jnp.square(model(x)).mean())(model))
+
+    results = []
+    for tx in (adamw(clip=True), offload(adamw(clip=True), pure=pure)):
+        model = nnx.Sequential(nnx.Linear(32, 9, rngs=nnx.Rngs(0)), nnx.tanh)
+        optimizer = nnx.Optimizer(model, tx, wrt=nnx.Param)
+        for index in range(3):
+            step(model, optimizer, *PROBLEM.arguments(index))
+        results.append(to_numpy(nnx.state(model)))
+    assert_close(*results)
+
+
+@pytest.mark.parametrize(
+    ("name", "axis_type", "pure"),
+    [
+        ("scaled and clipped", AxisType.Auto, False),
+        ("partition", AxisType.Explicit, False),
+        ("scaled and clipped", AxisType.Auto, True),
+        ("partition", AxisType.Explicit, True),
+    ],
+)
+def test_sharded_parameters_get_a_callback_for_each_shard(
+    name, axis_type, pure, offload, kernel_sizes
+):
+    mesh = jax.make_mesh((2,), ("data",), (axis_type,))
+    specs = [{"w": P(None, "data"), "b": P()}] * 3
+    params = jax.device_put(PARAMS, jax.tree.map(lambda spec: NamedSharding(mesh, spec), specs))
+    tx, reference = offload(ALL[name], pure=pure), ALL[name]
+    update, state = jax.jit(tx.update), tx.init(params)
+    wanted, reference_state = PARAMS, reference.init(PARAMS)
+    for _ in range(3):
+        updates, state = update(jax.tree.map(jnp.sin, params), state, params)
+        params = optax.apply_updates(params, updates)
+        updates, reference_state = jax.jit(reference.update)(
+            jax.tree.map(np.sin, wanted), reference_state, wanted
+        )
+        wanted = optax.apply_updates(wanted, updates)
+    assert_close(to_numpy(params), to_numpy(wanted))
+    assert params[0]["w"].sharding.spec == P(None, "data")
+    # Replicated leaves are divided too, so that no element is updated twice.
+    halves = [] if pure else [16] if name == "partition" else [16, 512]
+    assert sorted(kernel_sizes) == sorted(halves * 2 * 3 * 3)
+
+
+@pytest.mark.parametrize(
+    ("name", "tier", "after"),
+    [("scheduled", "host", 0), ("partition", "nvme", 2), ("clipped lamb", "host", 1)],
+)
+def test_a_delayed_update_has_the_staleness_of_a_plain_loop(name, tier, after, offload):
+    tx = offload(ALL[name], optimizer_tier=tier, delayed_update=True, delayed_update_after=after)
+    state, losses = train(create(tx), 6)
+    # The caller's parameters are those that the next step computes on.
+    assert_close(to_numpy(state.params), expected(name, after).params)
+    assert_close(losses[:5], expected(name, after).losses)
+
+
+def test_a_delayed_update_runs_beside_the_next_step(offload, monkeypatch):
+    kernel, started, device_is_done = _native.adamw, threading.Event(), threading.Event()
+
+    def held_back(*args, **options):
+        started.set()
+        waits.append(device_is_done.wait(30))
+        kernel(*args, **options)
+
+    waits = []
+    monkeypatch.setattr(_native, "adamw", held_back)
+    state, _ = train(create(offload(ALL["adamw"], delayed_update=True)), 1)
+    assert started.wait(30)
+    grads = jax.block_until_ready(jax.grad(mlp_loss)(state.params, *PROBLEM.arguments(1)))
+    device_is_done.set()
+    state = state.apply_gradients(grads=grads)
+    assert_close(to_numpy(state.params), resident(PROBLEM, ALL["adamw"], 1).params)
+    assert all(waits)
+
+
+def test_a_stale_foreign_or_closed_state_is_an_error(offload):
+    tx = offload(adamw())
+    old = tx.init(PARAMS)
+    _, new = tx.update(PARAMS, old, PARAMS)
+    with pytest.raises(ji.Error, match="stale: it is from step 0, and its store is at step 1"):
+        tx.update(PARAMS, old, PARAMS)
+    with pytest.raises(ji.Error, match="from step 1, but it is only a handle"):
+        offload(adamw()).update(PARAMS, to_numpy(new), PARAMS)
+    with pytest.raises(ji.Error, match="not what this offloaded optimizer's init returns"):
+        tx.update(PARAMS, adamw().init(PARAMS), PARAMS)
+    # None of that has harmed the store.
+    reference = adamw().update(
+        PARAMS, adamw().update(PARAMS, adamw().init(PARAMS), PARAMS)[1], PARAMS
+    )
+    assert_close(tx.update(PARAMS, new, PARAMS)[0], reference[0], 1e-8)
+    tx.close()
+    with pytest.raises(ji.Error, match="closed"):
+        tx.update(PARAMS, new, PARAMS)
+
+
+@pytest.mark.parametrize(
+    ("settings", "words"),
+    [
+        ({"compute_dtype": "bfloat16"}, "compute_dtype='bfloat16' does not apply"),
+        ({"optimizer_tier": "device"}, "optimizer_tier='device' does not apply"),
+        ({"pure": True, "delayed_update": True}, r"does not apply to offload\(pure=True\)"),
+    ],
+)
+def test_a_setting_that_does_not_apply_is_refused(settings, words, offload):
+    with pytest.raises(ji.Error, match=words):
+        offload(adamw(), **settings)
+
+
+@pytest.mark.parametrize("pure", [False, True], ids=["handle", "pure"])
+def test_too_little_host_memory_is_refused_with_enough(pure, offload):
+    with pytest.raises(ji.BudgetError, match=r"host_memory is 9\.8 KiB") as refusal:
+        offload(adamw(), pure=pure, host_memory=10_000).init(PARAMS)
+    enough = re.search(r"host_memory to ([\d.]+ \w+)", str(refusal.value))[1]
+    state, _ = train(create(offload(ALL["adamw"], pure=pure, host_memory=enough)))
+    assert_close(to_numpy(state.params), expected("adamw").params)
+
+
+@pytest.mark.parametrize("name", ["scaled and clipped", "noise"])
+def test_the_pure_state_is_optaxs_own_in_pinned_memory_and_orbax_saves_it(name, offload, tmp_path):
+    def kinds(state):
+        return {(x.size > 1, x.sharding.memory_kind) for x in jax.tree.leaves(state.opt_state)}
+
+    state = create(offload(ALL[name], pure=True))
+    assert kinds(state) <= {(True, "pinned_host"), (False, "device")}
+    before = kinds(state)
+    state, _ = train(state, donate_argnums=0)
+    with ocp.StandardCheckpointer() as checkpointer:
+        checkpointer.save(tmp_path / "saved", state)
+        checkpointer.wait_until_finished()
+        restored = checkpointer.restore(tmp_path / "saved", state)
+    assert kinds(state) == kinds(restored) == before
+    wanted = expected(name)
+    assert_close(to_numpy((restored.params, restored.opt_state)), (wanted.params, wanted.opt_state))
+
+
+ON_ONE_CORE = """
+import os
+os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
+import jax, jax.numpy as jnp, optax, jinfinity as ji
+jax.config.update("jax_num_cpu_devices", 2)
+mesh = jax.sharding.Mesh(jax.devices(), ("data",))
+# XLA copies an operand of over 100 KiB in the background, if it is not aligned.
+params = {"large": jnp.ones((202, 301)), "odd": jnp.ones(7), "other": jnp.ones((202, 301))}
+params = jax.device_put(params, jax.NamedSharding(mesh, jax.P()))
+parts = {"large": optax.adam(1e-3), "odd": optax.adam(1e-3), "other": optax.sgd(1e-3, 0.0)}
+config = ji.Config(delayed_update=True)
+tx = ji.offload(optax.partition(parts, {name: name for name in parts}), config)
+
+@jax.jit
+def step(params, state):
+    updates, state = tx.update(jax.tree.map(jnp.ones_like, params), state, params)
+    return optax.apply_updates(params, updates), state
+
+state = tx.init(params)
+for _ in range(1001):
+    old, (params, state) = state, step(params, state)
+print(*(float(abs(x).max()) for x in params.values()))
+try:
+    jax.block_until_ready(step(params, old))
+except Exception as error:
+    print(error, flush=True)
+    os._exit(0)
+"""
+
+
+@pytest.mark.slow
+def test_a_thousand_steps_on_one_core_end_and_a_stale_state_fails_under_jit():
+    command = [sys.executable, "-c", ON_ONE_CORE]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=180, check=True)
+    ends, _, error = done.stdout.partition("\n")
+    assert [float(x) < 1e-4 for x in ends.split()] == [True] * 3
+    assert "stale: it is from step 1000" in error
