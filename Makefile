@@ -5,7 +5,7 @@
 #   make lint                        check style and types
 #   make test PYTHON=python3.12      choose the interpreter
 #   make test EXTRAS=test            leave out PyTorch and the tests that compare with it
-#   make test PYTEST_ARGS='-k adamw' choose tests
+#   make test PYTEST_ARGS='-k adamw' choose tests; '-m exhaustive' runs those that are left out
 
 PYTHON ?= python3
 PYTEST_ARGS ?=
@@ -32,7 +32,7 @@ BUILD_INPUTS := pyproject.toml constraints.txt CMakeLists.txt $(wildcard native/
 # $(call install,requirement) installs into the environment that holds the target, a stamp file.
 define install
 "$(PYTHON)" -m venv $(@D)
-$(@D)/bin/python -m pip install --quiet --constraint constraints.txt --editable '$(1)'
+$(@D)/bin/python -m pip install --quiet --no-compile --constraint constraints.txt --editable '$(1)'
 touch $@
 endef
 

@@ -19,9 +19,11 @@ from jinfinity.layout import Box, LazyArray, slices
 from jinfinity.memory.budgets import budgets
 from jinfinity.optim.scaling import LossScale
 from jinfinity.optim.updater import Updater
-from jinfinity.planning.fitting import Request, fit
+from jinfinity.planning.chunks import Training
+from jinfinity.planning.fitting import Fitter, Request
 from jinfinity.planning.placement import Placed
 from jinfinity.planning.report import Plan, report
+from jinfinity.program.graph import uncollected
 from jinfinity.program.pieces import Room, pieces
 from jinfinity.program.routines import Routines
 from jinfinity.runtime.stats import Stats
@@ -133,9 +135,9 @@ class Engine:
             args, held = batches.first, self._state.placed
             graph, tree = trace_loss(self._loss_fn, self._weights, args, self._has_aux, bool(scale))
             layout = held.work.layout if self._updater and held else None
-            return Request(graph, self._weights.names, self._training, batches.shared, layout), tree
+            return Request(graph, self._weights.names, batches.shared, layout), tree
 
-        placed, tree, constants = self._plan(batches.first.signature, request)
+        placed, tree, constants = self._plan(batches.first.signature, request, self._training)
         if self._updater is None:
             self._updater = self._create(placed)
         is_stale = config.delayed_update and self._steps > config.delayed_update_after
@@ -160,7 +162,7 @@ class Engine:
             layout, placement = (held.work.layout, held.placement) if held else (None, None)
             return Request(graph, self._weights.names, layout=layout, placement=placement), tree
 
-        placed, tree, constants = self._plan((fn, traced.signature), request)
+        placed, tree, constants = self._plan((fn, traced.signature), request, None)
         if self._state.placed is None:
             self._state.create(placed, self._sources, None)
         wait = self._state.start(placed, self._feed(placed, traced.arrays, constants))
@@ -204,7 +206,7 @@ class Engine:
             raise Error("This engine is closed. Use it inside its `with` block, or make a new one.")
 
     def _plan(
-        self, key: Hashable, request: Callable[[], tuple[Request, Any]]
+        self, key: Hashable, request: Callable[[], tuple[Request, Any]], training: Training | None
     ) -> tuple[Placed, Any, list[Any]]:
         """A plan, the structure of its results, and its constants."""
         if not _is_hashable(key):
@@ -212,7 +214,7 @@ class Engine:
         if key not in self._plans:
             wanted, tree = request()
             with blaming("Differentiating or compiling the function"):
-                placed = fit(wanted, self._budgets, self._config, self._routines)
+                placed = Fitter(wanted, self._config, self._routines).fit(self._budgets, training)
             values = placed.work.program.constants()
             constants = [
                 x.constant if x.is_key else np.asarray(x.constant, x.dtype) for x in values
@@ -255,6 +257,7 @@ class Engine:
         return self._state.read(index, box, dtype)
 
 
+@uncollected()
 def plan(
     loss_fn: Callable[..., Any],
     params: Any,
@@ -275,10 +278,13 @@ def plan(
     limits, is_scaled = budgets(config, device), config.compute_dtype == "float16"
     batches = MicroBatches(batch, (*rest, *[np.float32(1)] * is_scaled), config.micro_batches, None)
     graph, _ = trace_loss(loss_fn, weights, batches.first, has_aux, is_scaled)
+    request = Request(graph, weights.names, batches.shared)
+    fitter = Fitter(request, config, Routines(device, will_run=False))
+    fitter.anticipate(limits)
     training = trace_training(optimizer, weights, config, limits)
-    request = Request(graph, weights.names, training, batches.shared)
     with blaming("Differentiating or compiling the function"):
-        return report(fit(request, limits, config, Routines(device)), limits, weights.names)
+        placed = fitter.fit(limits, training)
+    return report(placed, limits, weights.names)
 
 
 def _check_arguments(loss_fn: object, config: object) -> None:

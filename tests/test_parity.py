@@ -24,9 +24,15 @@ def expected(model, clip):
     return resident(PROBLEMS[model](), adamw(clip=clip), 5)
 
 
-@pytest.mark.parametrize("clip", [False, True], ids=["plain", "clipped"])
-@pytest.mark.parametrize(("param_tier", "optimizer_tier"), list(itertools.product(TIERS, TIERS)))
-@pytest.mark.parametrize("model", PROBLEMS)
+def cases():
+    """By default each pair of tiers gets both optimizers, on one model each."""
+    for number, pair in enumerate(itertools.product(TIERS, TIERS)):
+        for model, clip in itertools.product(PROBLEMS, (False, True)):
+            is_extra = (number + clip + (model == "nnx")) % 2
+            yield pytest.param(model, *pair, clip, marks=[pytest.mark.exhaustive] * is_extra)
+
+
+@pytest.mark.parametrize(("model", "param_tier", "optimizer_tier", "clip"), list(cases()))
 def test_every_pair_of_tiers_follows_optax(model, param_tier, optimizer_tier, clip, tmp_path):
     problem = PROBLEMS[model]()
     # Only what is forced gets more room, so that the model is always cut into several stages.

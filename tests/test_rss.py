@@ -37,8 +37,22 @@ if mode == "resident":
     state = optimizer.init(params)
     updates, state = optimizer.update(jax.grad(loss_fn)(params, x), state, params)
     jax.block_until_ready(optax.apply_updates(params, updates))
+elif mode == "offload":
+    # 3 GiB of moments and pending updates, for 64 MiB of the caller's weights at a time.
+    config = ji.Config(host_memory="64MiB", nvme_dir=nvme_dir, delayed_update=True)
+    tx = ji.offload(optimizer, config)
+    params = [jnp.ones((1024, 1024))] * 16
+    for state in [tx.init(params) for _ in range(16)]:
+        for _ in range(2):
+            updates, state = tx.update(params, state, params)
+        assert updates[0][0, 0] < 0
 else:
-    config = ji.Config(device_memory="64MiB", host_memory="64MiB", nvme_dir=nvme_dir, nvme_io=mode)
+    settings = {
+        "mixed": {"compute_dtype": "bfloat16", "delayed_update": True, "delayed_update_after": 1},
+        "muon": {},
+    }.get(mode, {"nvme_io": mode})
+    optimizer = optax.contrib.muon(1e-2, ns_steps=1) if mode == "muon" else optimizer
+    config = ji.Config(device_memory="64MiB", host_memory="64MiB", nvme_dir=nvme_dir, **settings)
     with ji.Engine(loss_fn, init, optimizer, config) as engine:
         losses = [engine.step(x).loss for _ in range(2)] + [engine.apply(loss_fn, x)]
         assert losses[0] > losses[1] > losses[2], losses
@@ -56,7 +70,14 @@ print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss // 1024)
 @pytest.mark.skipif(sys.platform != "linux", reason="the promise is measured on Linux")
 @pytest.mark.parametrize(
     ("model", "mode"),
-    [("layers", "direct"), ("layers", "tensorstore"), ("matrix", "direct"), ("layers", "resident")],
+    [
+        ("layers", "direct"),
+        ("matrix", "direct"),
+        *(
+            pytest.param("layers", mode, marks=pytest.mark.exhaustive)
+            for mode in ("tensorstore", "resident", "mixed", "muon", "offload")
+        ),
+    ],
 )
 def test_only_the_engine_keeps_the_limit(model, mode, tmp_path):
     command = [sys.executable, "-c", MEASURE, sys.executable, "-c", SCRIPT, model, mode, tmp_path]

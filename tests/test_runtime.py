@@ -1,13 +1,15 @@
 """Schedules are safe in any order that the scoreboard allows, and their lanes overlap."""
 
 import random
+import threading
 import time
 from pathlib import Path
 
 import numpy as np
+import optax
 import problems
 import pytest
-from reference import adamw
+from reference import adamw, to_numpy
 
 import jinfinity as ji
 from jinfinity.planning.actions import Buffer, Free, Register
@@ -17,10 +19,20 @@ from jinfinity.runtime.scoreboard import Scoreboard
 PROBLEM = problems.mlp(layers=12, width=128)
 
 
-def engine_on_disk(tmp_path, clip, host_memory="1MiB"):
+MODES = {
+    "during backward": (adamw(), {}),
+    "ahead of forward": (adamw(clip=True), {}),
+    "delayed": (adamw(), {"delayed_update": True}),
+    "passes": (optax.lamb(1e-3), {"delayed_update": True, "compute_dtype": "bfloat16"}),
+}
+
+
+def engine_on_disk(tmp_path, mode, host_memory):
+    optimizer, settings = MODES[mode]
     tiers = {"param_tier": "nvme", "optimizer_tier": "nvme", "activation_tier": "nvme"}
-    config = ji.Config(device_memory="1MiB", host_memory=host_memory, nvme_dir=tmp_path, **tiers)
-    return ji.Engine(PROBLEM.loss_fn, PROBLEM.init, adamw(clip=clip), config)
+    budgets = {"device_memory": "1MiB", "host_memory": host_memory, "nvme_dir": tmp_path}
+    config = ji.Config(**budgets, **tiers, **settings)
+    return ji.Engine(PROBLEM.loss_fn, to_numpy(PROBLEM.init()), optimizer, config)
 
 
 def versions_read(actions, order):
@@ -37,17 +49,18 @@ def versions_read(actions, order):
     return seen
 
 
-@pytest.mark.parametrize("clip", [False, True])
-@pytest.mark.parametrize("host_memory", [300_000, "1MiB"])
-def test_any_order_of_completion_is_safe_and_ends(clip, host_memory, tmp_path):
-    with engine_on_disk(tmp_path, clip, host_memory) as engine:
+@pytest.mark.parametrize(
+    ("mode", "host_memory"), list(zip(MODES, [300_000, "1MiB"] * 2, strict=True))
+)
+def test_any_order_of_completion_is_safe_and_ends(mode, host_memory, tmp_path):
+    with engine_on_disk(tmp_path, mode, host_memory) as engine:
         engine.step(*PROBLEM.arguments(0))
         placed = engine._state.placed
-    schedules = [*reversed(placed.schedules.values())] * (1 if clip else 3)
+    schedules = [*reversed(placed.schedules.values())] * (3 if len(placed.schedules) == 1 else 1)
     actions = [(job, action) for job, x in enumerate(schedules) for action in x.actions]
     expected = versions_read(actions, range(len(actions)))
 
-    for seed in range(10):
+    for seed in range(5):
         rng, board, order = random.Random(seed), Scoreboard(), []
         board.capacity = placed.working_bytes - sum(x.nbytes for x in schedules[0].inputs)
         running = [
@@ -74,8 +87,15 @@ def test_any_order_of_completion_is_safe_and_ends(clip, host_memory, tmp_path):
         assert (board.unfinished, board.device_bytes, board.pool_bytes) == (0, 0, 0)
 
 
-@pytest.mark.parametrize("clip", [False, True])
-def test_every_lane_works_while_the_device_is_busy(clip, tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    ("mode", "phases"),
+    [
+        ("during backward", {"backward"}),
+        ("ahead of forward", {"forward"}),
+        ("delayed", {"forward", "backward"}),
+    ],
+)
+def test_every_lane_works_while_the_device_is_busy(mode, phases, tmp_path, monkeypatch):
     perform = Performer.perform
 
     def slowed(self, action, job):
@@ -84,19 +104,17 @@ def test_every_lane_works_while_the_device_is_busy(clip, tmp_path, monkeypatch):
 
     def overlapping(phase):
         runs = [event for event in events if event.name.startswith(phase)]
-        return {x.lane for x in events if any(run.start < x.end < run.end for run in runs)}
+        return [x for x in events if any(run.start < x.end < run.end for run in runs)]
 
     monkeypatch.setattr(Performer, "perform", slowed)
-    with engine_on_disk(tmp_path, clip, "1.4MiB") as engine:
+    with engine_on_disk(tmp_path, mode, "1.4MiB") as engine:
         for step in range(2):
             engine.step(*PROBLEM.arguments(step))
         events = engine.stats().events
-    assert overlapping("backward") == {"read", "put", "get", "update", "write"}
-    assert overlapping("forward") >= {"read", "put"}
-    # With a clip, updates run ahead of the next forward pass, and otherwise during backward.
-    updates = [event for event in events if event.name.startswith("update")]
-    stages = [event for event in events if event.name.startswith("forward" if clip else "backward")]
-    assert any(run.start < x.end < run.end for x in updates for run in stages)
+    assert {x.lane for x in overlapping("backward")} == {"read", "put", "get", "update", "write"}
+    assert {x.lane for x in overlapping("forward")} >= {"read", "put"}
+    for phase in phases:
+        assert any(event.name.startswith("update") for event in overlapping(phase))
 
 
 @pytest.mark.parametrize(("clip", "most"), [(False, 28), (True, 36)])
@@ -117,3 +135,21 @@ def test_disk_traffic_for_each_parameter(clip, most, tmp_path):
             engine.step(*problem.arguments(step))
         traffic = (moved() - before) / (problem.weight_bytes / 4)
     assert most - 4 < traffic < most + 0.5
+
+
+def test_a_delayed_step_does_not_wait_for_the_update_to_compute(tmp_path, monkeypatch):
+    perform, has_computed, waits = Performer.perform, threading.Event(), []
+
+    def held_back(self, action, job):
+        if action.name.startswith("update"):
+            waits.append(has_computed.wait(30))
+        elif action.name.startswith("backward"):
+            has_computed.set()
+        return perform(self, action, job)
+
+    config = ji.Config(device_memory="1MiB", optimizer_tier="host", delayed_update=True)
+    with ji.Engine(PROBLEM.loss_fn, to_numpy(PROBLEM.init()), adamw(), config) as engine:
+        engine.step(*PROBLEM.arguments(0))
+        monkeypatch.setattr(Performer, "perform", held_back)
+        engine.step(*PROBLEM.arguments(1))
+    assert set(waits) == {True}

@@ -22,7 +22,14 @@ SIZE = {
 }
 
 
-@pytest.mark.parametrize("name", ["GPT2LMHeadModel", "BertForMaskedLM", "LlamaForCausalLM"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "GPT2LMHeadModel",
+        "LlamaForCausalLM",
+        pytest.param("BertForMaskedLM", marks=pytest.mark.exhaustive),
+    ],
+)
 def test_they_have_the_gradients_of_plain_jax(name, device):
     model_class = getattr(transformers, f"Flax{name}")
     model = model_class(model_class.config_class(**SIZE), _do_init=False)

@@ -309,6 +309,11 @@ def expert_chosen_by_the_data(params, x):
     return score(x @ params["experts"][logits.argmax()] * logits.max())
 
 
+@case(lambda: normal(0, 4, WIDTH, 4 * WIDTH))
+def experts_by_ragged_dot(experts, x):
+    return score(lax.ragged_dot(x, experts, jnp.array([1, 0, 0, 1])))
+
+
 @case(lambda: normal(0, 3, 3, 8, 512), lambda step: (features(step, (1, 3, 3, 8)),))
 def wide_convolution(kernel, x):
     numbers = ("NHWC", "HWIO", "NHWC")
@@ -342,6 +347,11 @@ def matrix_both_ways(w, x):
 @case(matrix)
 def matrix_masked_and_normalised(w, x):
     return score(x @ (jnp.where(w > -0.1, w, 0) / jnp.sqrt(jnp.square(w).sum(0, keepdims=True))))
+
+
+@case(lambda: jnp.round(matrix() * 4))
+def extrema_with_ties_across_tiles(w, x):
+    return score(x @ w / jnp.abs(w).max()) / 10 + w.min() + w.max(1) @ x[0]
 
 
 @case(matrix)

@@ -4,6 +4,7 @@ The first cut is optimistic. Its distinct stages are compiled, XLA says what the
 the limits shrink until the plan fits or nothing more can be gained.
 """
 
+import contextlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -16,10 +17,10 @@ from jinfinity.planning.placement import Placed, ShortfallError, place
 from jinfinity.planning.work import Placement, Work
 from jinfinity.program import stages
 from jinfinity.program.calls import Program
-from jinfinity.program.cutting import Stage, cut
+from jinfinity.program.cutting import cut
 from jinfinity.program.graph import Graph, Value, uncollected
 from jinfinity.program.microbatches import repeated
-from jinfinity.program.routines import Routines
+from jinfinity.program.routines import Routines, start_compiling
 from jinfinity.program.windows import Windowed, windowed
 from jinfinity.sizes import GiB, MiB, format_size, parse_size
 
@@ -37,7 +38,6 @@ class Request:
     Attributes:
         model: Its first inputs are the weights.
         names: Of the weights' leaves.
-        training: None for a forward pass.
         shared: For each other input, whether all micro-batches get the same one.
         layout: The layout of existing state, which the plan must keep.
         placement: Where that state is.
@@ -45,7 +45,6 @@ class Request:
 
     model: Graph
     names: Sequence[str]
-    training: Training | None = None
     shared: Sequence[bool] = ()
     layout: Layout | None = None
     placement: Placement | None = None
@@ -55,40 +54,51 @@ class Request:
         return self.model.inputs[: len(self.names)]
 
 
-@uncollected()
-def fit(request: Request, budgets: Budgets, config: Config, routines: Routines) -> Placed:
-    """Raises a `BudgetError` with budgets that have been checked to fit, if these do not."""
-    fitter = _Fitter(request, config, routines)
-    outcome = first = fitter.fit(budgets)
-    if isinstance(first, Placed):
-        return first
-    enough = budgets
-    while isinstance(outcome, Miss):
-        setting, need = outcome.shortfall.setting, outcome.shortfall.need
-        enough = enough._replace(**{setting: parse_size(format_size(need), setting)})
-        outcome = fitter.fit(enough)
-    raise BudgetError(explain(first, budgets, enough, config, request.names))
+class Fitter:
+    """Fits one request, and remembers what it has tried."""
 
-
-class _Fitter:
     def __init__(self, request: Request, config: Config, routines: Routines) -> None:
         self._request, self._config, self._routines = request, config, routines
         self._models: dict[int, Windowed] = {}
-        self._works: dict[object, Work] = {}
-        weights = sum(value.nbytes for value in request.leaves)
-        self._weight_bytes = weights
+        self._programs: dict[object, Program] = {}
+        self._works: dict[int, Work] = {}
+        self._floats = frozenset(i for i, leaf in enumerate(request.leaves) if leaf.is_inexact)
+        self._weight_bytes = weights = sum(value.nbytes for value in request.leaves)
         # Finer windows than this would cost far more to plan and run than they could save.
         self._finest = _power_of_two(max(min(weights >> 7, 4 * MiB), weights >> 16, 256))
 
-    def fit(self, budgets: Budgets) -> Placed | Miss:
+    def anticipate(self, budgets: Budgets) -> None:
+        """Starts compiling the likeliest stages, for a caller with an optimizer still to trace."""
+        # With a leaf that will turn out to be frozen, the loss may have no derivative.
+        with contextlib.suppress(Exception):
+            program = self._program(self._first_limit(budgets), budgets.device_memory, self._floats)
+            start_compiling(call.routine for call in program.calls())
+
+    @uncollected()
+    def fit(self, budgets: Budgets, training: Training | None) -> Placed:
+        """A step, or without `training` a forward pass.
+
+        Raises a `BudgetError` with budgets that have been checked to fit, if these do not.
+        """
+        outcome = first = self._attempt(budgets, training)
+        if isinstance(first, Placed):
+            return first
+        enough = budgets
+        while isinstance(outcome, Miss):
+            setting, need = outcome.shortfall.setting, outcome.shortfall.need
+            enough = enough._replace(**{setting: parse_size(format_size(need), setting)})
+            outcome = self._attempt(enough, training)
+        raise BudgetError(explain(first, budgets, enough, self._config, self._request.names))
+
+    def _first_limit(self, budgets: Budgets) -> int:
         limit = max(_power_of_two(min(budgets) // _STAGES_PER_BUDGET), self._finest)
-        if self._weight_bytes > limit:
-            limit = min(limit, _LARGEST_STAGE)
-        bulk_limit = budgets.device_memory
+        return min(limit, _LARGEST_STAGE) if self._weight_bytes > limit else limit
+
+    def _attempt(self, budgets: Budgets, training: Training | None) -> Placed | Miss:
+        limit, bulk_limit = self._first_limit(budgets), budgets.device_memory
         closest: dict[str, Miss] = {}
         while True:
-            model = self._model(limit)
-            work = self._work(model, limit, cut(model, limit, bulk_limit))
+            work = self._work(limit, bulk_limit, training)
             try:
                 return place(work, budgets, self._config, self._request.placement)
             except ShortfallError as shortfall:
@@ -104,35 +114,36 @@ class _Fitter:
             else:
                 return closest[setting]
 
-    def _model(self, limit: int) -> Windowed:
-        request = self._request
+    def _work(self, limit: int, bulk_limit: int, training: Training | None) -> Work:
+        request, trainable = self._request, None
+        if training:
+            updates = training.optimizer.leaves
+            trainable = frozenset(leaf for leaf in self._floats if updates[leaf].reads_gradient)
+        program = self._program(limit, bulk_limit, trainable)
+        if id(program) not in self._works:
+            chunk_bytes = min(limit // 2, _CHUNK_BYTES)
+            layout = request.layout or lay_out(program, request.leaves, training, chunk_bytes)
+            self._works[id(program)] = Work(program, layout, training, self._routines.device)
+        return self._works[id(program)]
+
+    def _program(self, limit: int, bulk_limit: int, trainable: frozenset[int] | None) -> Program:
+        request, routines, count = self._request, self._routines, self._config.micro_batches
         if limit not in self._models:
             grids = request.layout.grids if request.layout else None
             self._models[limit] = windowed(request.model, len(request.names), limit, grids)
-        return self._models[limit]
-
-    def _work(self, model: Windowed, limit: int, cuts: Sequence[Stage]) -> Work:
-        request, key = self._request, (limit, *(len(stage.ops) for stage in cuts))
-        if key not in self._works:
-            program = self._program(model, cuts)
-            chunk_bytes = min(limit // 2, _CHUNK_BYTES)
-            layout = request.layout or lay_out(
-                program, request.leaves, request.training, chunk_bytes
-            )
-            self._works[key] = Work(program, layout, request.training, self._routines.device)
-        return self._works[key]
-
-    def _program(self, model: Windowed, cuts: Sequence[Stage]) -> Program:
-        request, count = self._request, self._config.micro_batches
-        if request.training is None:
-            return stages.forward(model, cuts, self._routines)
-        trainable = {
-            leaf
-            for leaf, update in enumerate(request.training.optimizer.leaves)
-            if update.reads_gradient and request.leaves[leaf].is_inexact
-        }
-        program = stages.differentiated(model, cuts, self._routines, trainable)
-        return repeated(program, count, request.shared, self._routines) if count > 1 else program
+        model = self._models[limit]
+        cuts = cut(model, limit, bulk_limit)
+        key = (limit, trainable, *(len(stage.ops) for stage in cuts))
+        if key not in self._programs:
+            if trainable is None:
+                program = stages.forward(model, cuts, routines)
+            else:
+                program = stages.differentiated(model, cuts, routines, trainable)
+                program = (
+                    repeated(program, count, request.shared, routines) if count > 1 else program
+                )
+            self._programs[key] = program
+        return self._programs[key]
 
 
 def _power_of_two(count: int) -> int:

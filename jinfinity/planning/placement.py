@@ -20,7 +20,7 @@ from jinfinity.planning.chunks import Chunk
 from jinfinity.planning.ring import PoolTooSmallError
 from jinfinity.planning.scheduling import Scheduled, Variant, schedule, variants
 from jinfinity.planning.work import Placement, Work
-from jinfinity.program.routines import compile_all
+from jinfinity.program.routines import start_compiling
 
 _ENDLESS = 1 << 62
 # A pool this many times what one visit holds lets it read, update and write at once.
@@ -198,7 +198,7 @@ class _Placer:
         stored = stored_bytes(placement.tiers, "device")
         for scratch in (False, True):
             if scratch:
-                compile_all(call.routine for call in self._work.program.calls())
+                start_compiling(call.routine for call in self._work.program.calls())
             use = np.max([x.schedule.device_bytes(scratch=scratch) for x in trials], axis=0)
             if (need := stored + int(use.max())) > self._budgets.device_memory:
                 fixed = stored + sum(value.nbytes for value in self._work.fed)

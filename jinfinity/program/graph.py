@@ -172,11 +172,18 @@ def uncollected() -> Iterator[None]:
 @uncollected()
 def trace(fn: Callable[..., Any], *args: Any) -> tuple[Graph, Any]:
     """The graph of `fn` on the leaves of abstract `args`, and the structure of its result."""
-    # The lambda keeps JAX from answering out of its own cache, which misses a changed closure.
-    closed, result = jax.make_jaxpr(lambda *xs: fn(*xs), return_shape=True)(*args)
-    jaxpr, constants = compat.split_constants(closed)
-    graph = _flatten(compat.without_dead_code(jaxpr), constants)
-    return graph, jax.tree.structure(result)
+    leaves, tree = jax.tree.flatten(args)
+    structures = []
+
+    # Being new, it keeps JAX from answering out of its own cache, which misses a changed closure.
+    # Being flat, it saves JAX from naming every leaf by its path.
+    def flat(*xs: Any) -> list[Any]:
+        results, structure = jax.tree.flatten(fn(*jax.tree.unflatten(tree, xs)))
+        structures.append(structure)
+        return results
+
+    jaxpr, constants = compat.split_constants(jax.make_jaxpr(flat)(*leaves))
+    return _flatten(compat.without_dead_code(jaxpr), constants), structures[0]
 
 
 @functools.lru_cache(maxsize=4096)

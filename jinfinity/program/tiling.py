@@ -1,7 +1,7 @@
 """Memory-centric tiling: an operation on a weight over the limit becomes one for each tile.
 
 A rule says, for an axis of one operand, how to apply the operation to a span of that axis, and
-whether the partial results are joined or summed. Tiles that are still too large are tiled again.
+whether the partial results are joined or folded. Tiles that are still too large are tiled again.
 """
 
 import bisect
@@ -15,6 +15,7 @@ import numpy as np
 from jax import lax
 
 from jinfinity.layout import Box, Grid, along, extents, whole
+from jinfinity.program import extrema
 from jinfinity.program.graph import Builder, Op, Value, constant
 from jinfinity.program.pushback import crop, crop_anywhere, dot_axes, is_elementwise, join, push
 from jinfinity.program.views import Views
@@ -24,10 +25,12 @@ Crop = Callable[[Value, Box], Value]
 
 
 class Split(NamedTuple):
-    """`apply` computes a tile's result. Results join along `axis`, or are summed if it is None."""
+    """`apply` computes a tile's result. Results join along `axis`, or else they `fold`."""
 
     apply: Callable[[Builder, Crop, Span], Value]
     axis: int | None
+    fold: Callable[..., jax.Array] = jnp.add
+    finish: Callable[..., jax.Array] = lax.convert_element_type
 
 
 class Tiler(Views):
@@ -133,8 +136,8 @@ class Tiler(Views):
             return join(self, list(tiles), split.axis)
         total = next(tiles)
         for tile in tiles:
-            total = self.call(jnp.add, total, tile)
-        return self.call(lax.convert_element_type, total, new_dtype=op.outputs[0].dtype)
+            total = self.call(split.fold, total, tile)
+        return self.call(split.finish, total, new_dtype=op.outputs[0].dtype)
 
 
 def _span_of(value: Value, axis: int, span: Span) -> Box:
@@ -202,14 +205,20 @@ def _reduction(op: Op, operand: int, axis: int) -> Split | None:
     axes, value = tuple(op.params["axes"]), op.inputs[0]
     if axis not in axes:
         return _along(op, 0, axis, axis - sum(other < axis for other in axes))
-    if op.name != "reduce_sum":
+    is_sum = op.name == "reduce_sum"
+    if not is_sum and not jnp.issubdtype(value.dtype, jnp.floating):
         return None
 
     def apply(builder: Builder, crop: Crop, span: Span) -> Value:
         tile = crop(value, _span_of(value, axis, span))
-        return builder.call(jnp.sum, tile, axis=axes, dtype=_wide(value.dtype))
+        if is_sum:
+            return builder.call(jnp.sum, tile, axis=axes, dtype=_wide(value.dtype))
+        return builder.call(extrema.peak, tile, axes=axes, sign=sign)
 
-    return Split(apply, None)
+    if is_sum:
+        return Split(apply, None)
+    sign = 1 if op.name == "reduce_max" else -1
+    return Split(apply, None, extrema.higher, extrema.highest if sign > 0 else extrema.lowest)
 
 
 def _convolution(op: Op, operand: int, axis: int) -> Split | None:
@@ -223,6 +232,16 @@ def _convolution(op: Op, operand: int, axis: int) -> Split | None:
     if axis == numbers.rhs_spec[1] and _wide(op.outputs[0].dtype) == op.outputs[0].dtype:
         return _summed(op, [numbers.lhs_spec[1], axis])
     return None
+
+
+def _ragged_dot(op: Op, operand: int, axis: int) -> Split | None:
+    """Experts' matrices, `[groups, inputs, outputs]`. Every tile has a part of each expert."""
+    (contracting, batch), shape = (
+        op.params["ragged_dot_dimension_numbers"].dot_dimension_numbers,
+        op.outputs[0].shape,
+    )
+    is_usual = operand == 1 and len(shape) == 2 and not batch[0] and tuple(contracting[1]) == (1,)
+    return _along(op, 1, 2, 1) if is_usual and axis == 2 else None
 
 
 def _gather(op: Op, operand: int, axis: int) -> Split | None:
@@ -320,6 +339,7 @@ _RULES: dict[str, Callable[[Op, int, int], Split | None]] = {
     "dot_general": _dot,
     "dynamic_slice": _dynamic_slice,
     "gather": _gather,
+    "ragged_dot_general": _ragged_dot,
     "reduce_max": _reduction,
     "reduce_min": _reduction,
     "reduce_sum": _reduction,
