@@ -1,8 +1,9 @@
-"""Times the native AdamW against the memory ceiling and against jitted optax.
+"""Times the native AdamW against the memory ceiling, jitted optax and DeepSpeedCPUAdam.
 
 The ceiling is a native loop over the same arrays on as many threads, with AdamW's four reads and
 three writes but next to no arithmetic. It is compiled here, for this CPU. Exits non-zero if the
-kernel is slower than 0.9 of it.
+kernel is slower than 0.9 of it or, from a bfloat16 gradient to a bfloat16 copy, less than 1.7 times
+as fast as a peer. For --deepspeed: DS_ACCELERATOR=cpu pip install torch deepspeed ninja
 """
 
 import argparse
@@ -29,7 +30,7 @@ from jinfinity import _native
 
 Run = Callable[[], object]
 
-TARGET = 0.9
+TARGET, PEER_TARGET = 0.9, 1.7
 COEFFICIENTS = np.float32([0.9, 0.1, 0.999, 0.001, 1, 1, 0, 1e-8, -1e-3, -1e-5])
 CEILING_SOURCE = """
 extern "C" void stream(float* __restrict w, float* __restrict m, float* __restrict v,
@@ -83,6 +84,26 @@ def jitted_optax(size: int, dtype: DTypeLike) -> Run:
     return run
 
 
+def deepspeed_adam(size: int, threads: int, *, casts: bool) -> Run:
+    """With `casts`, as ZeRO-Offload runs it: between two copies that change the dtype."""
+    os.environ["DS_ACCELERATOR"] = "cpu"
+    import torch
+    from deepspeed.ops.adam import DeepSpeedCPUAdam
+
+    torch.set_num_threads(threads)
+    master = torch.nn.Parameter(torch.ones(size))
+    master.grad = torch.randn(size)
+    gradient, copy = master.grad.bfloat16(), master.detach().bfloat16()
+    optimizer = DeepSpeedCPUAdam([master], lr=1e-3, weight_decay=0.01)
+
+    def run() -> None:
+        master.grad.copy_(gradient)
+        optimizer.step()
+        copy.copy_(master.detach())
+
+    return run if casts else optimizer.step
+
+
 def page_aligned(values: np.ndarray) -> np.ndarray:
     """Copies to the start of a page, where the engine's buffers begin."""
     buffer = np.empty(values.nbytes + 4096, np.uint8)
@@ -108,6 +129,7 @@ def main() -> int:
     parser.add_argument("--size", type=int, default=100_000_000, help="parameters")
     parser.add_argument("--rounds", type=int, default=15)
     parser.add_argument("--instruction-set", choices=_native.instruction_sets())
+    parser.add_argument("--deepspeed", action="store_true", help="also time DeepSpeedCPUAdam")
     args = parser.parse_args()
     jax.config.update("jax_platforms", "cpu")
     threads = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
@@ -127,6 +149,9 @@ def main() -> int:
         "jitted optax, float32": jitted_optax(args.size, jnp.float32),
         "jitted optax, bf16 in and out": jitted_optax(args.size, jnp.bfloat16),
     }
+    if args.deepspeed:
+        for name, casts in (("float32", False), ("bf16 in and out", True)):
+            runs[f"DeepSpeed, {name}"] = deepspeed_adam(args.size, threads, casts=casts)
     seconds = median_seconds(runs, args.rounds)
     shares = {name: seconds["memory ceiling"] / seconds[name] for name in runs}
 
@@ -137,7 +162,11 @@ def main() -> int:
     slow = [name for name in kernels if shares[name] < TARGET]
     for name in slow:
         print(f"{name} is under {TARGET} of the ceiling", file=sys.stderr)
-    return 1 if slow else 0
+    ours = seconds["kernel, bf16 in and out"]
+    leads = {x: seconds[x] / ours for x in runs.keys() - kernels.keys() if "bf16" in x}
+    for name, lead in sorted(leads.items()):
+        print(f"{lead:.2f} times as fast as {name} (target {PEER_TARGET})")
+    return 1 if slow or min(leads.values()) < PEER_TARGET else 0
 
 
 if __name__ == "__main__":

@@ -90,7 +90,10 @@ class _Placer:
         """With all that may be on the device there, it needs no room for that to pass through."""
         activations = self._work.activations.values()
         kept = set(activations) if self._config.activation_tier == "auto" else set()
-        return self._finish(self._draft(self._settings, set(self._chunks), kept))
+        draft = self._draft(self._settings, set(self._chunks), kept)
+        if (stored := stored_bytes(draft[0].tiers, "device")) > self._budgets.device_memory:
+            raise ShortfallError("device_memory", stored, stored)
+        return self._finish(draft)
 
     def place(self, *, runs_ahead: bool, current: Placement | None = None) -> Placed:
         settings = dict(self._settings)

@@ -135,7 +135,8 @@ class Builder:
     def resized(self, op: Op, inputs: Sequence[Value], result: Shape, **params: Any) -> Value:
         """Applies a single-result `op` to inputs of other shapes, giving the shape `result`."""
         outputs = (Value(result, op.outputs[0].dtype),)
-        like = Op(op.primitive, {**op.params, **params}, op.origin, op.callers, (), outputs)
+        changed = {**op.params, **params} if params else op.params
+        like = Op(op.primitive, changed, op.origin, op.callers, (), outputs)
         return self.add(like, inputs)[0]
 
     def splice(self, graph: Graph, args: Sequence[Value]) -> list[Value]:

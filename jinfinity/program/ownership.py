@@ -44,6 +44,7 @@ class Ownership:
         self.whole: dict[int, Op] = {}
         self.measures: set[Op] = set()
         self.uniform: set[Value] = set()
+        self._leaves: dict[Op, int] = {}
         self._spread()
         while self._adopt_state():
             self._spread()
@@ -51,7 +52,7 @@ class Ownership:
         self._keep_inside(whole_bytes)
 
     def leaf_of(self, op: Op) -> int | None:
-        return next((self.owner[value] for value in op.inputs if value in self.owner), None)
+        return self._leaves.get(op)
 
     def _spread(self) -> None:
         owner = self.owner
@@ -62,10 +63,11 @@ class Ownership:
                 raise refusal(op, "mixes several leaves")
             if op.has_effects:
                 raise refusal(op, "passes a whole leaf to a callback")
+            self._leaves[op] = leaf = leaves.pop()
             if _is_reduction(op):
                 self.measures.add(op)
             else:
-                owner.update(dict.fromkeys(op.outputs, *leaves))
+                owner.update(dict.fromkeys(op.outputs, leaf))
 
     def _adopt_state(self) -> bool:
         """Gives state to the leaf that it is computed from, or else to the one that it meets."""
@@ -109,14 +111,19 @@ class Ownership:
         Those of the gradient alone stay measures, since the backward pass takes them in passing.
         """
         owner, ops = self.owner, self._graph.ops
-        # Which leaf's measures a shared value is computed from, and what needs more than gradients.
-        source: dict[Value, int] = {}
+        # What needs more than the gradients.
         late = {x for x in (*self._weights, *self._state) if x in owner}
         for op in ops:
             if op in self.measures or not late.isdisjoint(op.inputs):
                 late.update(op.outputs)
+        if all(late.isdisjoint(op.inputs) for op in self.measures):
+            return
+
+        # Which leaf's measures a shared value is computed from.
+        source: dict[Value, int] = {}
+        for op in ops:
             if op in self.measures:
-                source[op.outputs[0]] = next(owner[x] for x in op.inputs if x in owner)
+                source[op.outputs[0]] = self._leaves[op]
             elif self.leaf_of(op) is None and (found := source.keys() & op.inputs):
                 leaves = {source[value] for value in found}
                 source |= dict.fromkeys(op.outputs, leaves.pop() if len(leaves) == 1 else _SEVERAL)
@@ -137,8 +144,9 @@ class Ownership:
                     continue
                 self.measures.remove(op)
                 self.whole.setdefault(leaf, op)
-            if (user := self.leaf_of(op)) is not None:
-                owner.update(dict.fromkeys(op.outputs, user))
+            if users := [owner[value] for value in op.inputs if value in owner]:
+                self._leaves[op] = users[0]
+                owner.update(dict.fromkeys(op.outputs, users[0]))
 
 
 def _is_reduction(op: Op) -> bool:

@@ -18,7 +18,11 @@ from jinfinity.program.identity import Keys
 # One core is left to Python.
 _COMPILERS = 2 if (os.cpu_count() or 1) > 2 else 1
 # The machine code's quality makes no difference to the buffers, and takes most of the time.
-_ONLY_TO_MEASURE = {"xla_backend_optimization_level": 0, "xla_llvm_disable_expensive_passes": True}
+_ONLY_TO_MEASURE = {
+    "xla_backend_optimization_level": 0,
+    "xla_llvm_disable_expensive_passes": True,
+    "xla_cpu_parallel_codegen_split_count": 1,
+}
 
 
 class Routine:

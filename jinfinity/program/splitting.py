@@ -173,9 +173,9 @@ class _Splitter:
         shared_state: list[int] = []
         for index, value in enumerate(old_state):
             (state[owner[value]] if value in owner else shared_state).append(index)
-        measured: list[list[int]] = [[] for _ in range(count)]
+        measured: dict[int | None, list[int]] = {leaf: [] for leaf in range(count)}
         for index, (op, _, _) in enumerate(self._measured):
-            measured[next(owner[x] for x in op.inputs if x in owner)].append(index)
+            measured[self._ownership.leaf_of(op)].append(index)
         leaves = tuple(self._leaf(leaf, state[leaf], measured[leaf]) for leaf in range(count))
 
         inputs = (*(old_state[i] for i in shared_state), *(x for _, _, x in self._measured))
