@@ -1,4 +1,4 @@
-"""Splits a step's arguments into micro-batches, and joins their results."""
+"""Splits a call's arguments over micro-batches and devices, and joins their results."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,9 +6,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import NamedSharding, Sharding
 
 from jinfinity.errors import Error
-from jinfinity.tracing import Arguments, arguments
+from jinfinity.sharding import DATA, Spread
+from jinfinity.tracing import Arguments, abstract, arguments
 
 
 class MicroBatches:
@@ -17,16 +19,21 @@ class MicroBatches:
     Attributes:
         first: The arguments of the first micro-batch, which stand for all.
         shared: For each of its arrays, whether every micro-batch gets the same one.
+        shardings: For each input of the step's program.
     """
 
-    def __init__(self, batch: Any, rest: tuple[Any, ...], count: int, weights: Any) -> None:
-        self._shares = _shares(weights, count)
-        if count > 1:
-            _check_divisible(batch, count)
+    def __init__(
+        self, batch: Any, rest: tuple[Any, ...], count: int, weights: Any, spread: Spread
+    ) -> None:
+        self._shares, batch = _shares(weights, count), joined(batch, spread)
+        _check_divisible(batch, count, spread.data_size)
         self._all = [arguments(_part(batch, rest, i, count)) for i in range(count)]
         self.first: Arguments = self._all[0]
-        own = len(arguments((batch,)).arrays) if count > 1 else 0
+        own = len(arguments((batch,)).arrays)
         self.shared = [i >= own and not _is_key(x) for i, x in enumerate(self.first.arrays)]
+        self.shardings = input_shardings(self.first, own, spread)
+        if count > 1:
+            self.shardings = [*self.shardings, spread.sharding()] * count
 
     def inputs(self) -> list[Any]:
         """An array for each input of the step's program."""
@@ -44,6 +51,61 @@ class MicroBatches:
         losses, *aux = (jnp.stack(outputs[i::width]) for i in range(width))
         mean = jnp.where(self._shares > 0, self._shares * losses.astype(np.float32), 0).sum()
         return [mean.astype(losses.dtype), *aux]
+
+
+def joined(batch: Any, spread: Spread) -> Any:
+    """The batch of all processes. Each brings its own rows, unless an array is already global."""
+
+    def join(leaf: Any) -> Any:
+        if isinstance(leaf, jax.ShapeDtypeStruct) or not getattr(leaf, "shape", ()):
+            return leaf
+        if isinstance(leaf, jax.Array) and len(leaf.sharding.device_set) > 1:
+            # Off the caller's mesh, whose explicit axes would refuse most slices.
+            return jax.device_put(leaf, spread.sharding(*getattr(leaf.sharding, "spec", ())))
+        if len(spread.processes) == 1:
+            return leaf
+        try:
+            local = np.asarray(leaf, abstract(leaf).dtype)
+            return jax.make_array_from_process_local_data(spread.sharding(DATA), local)
+        except ValueError as error:
+            raise Error(
+                f"This process's batch of shape {leaf.shape} cannot be split over its devices. "
+                f"Give it a multiple of {len(spread.local)} rows."
+            ) from error
+
+    return jax.tree.map(join, batch) if spread.count > 1 else batch
+
+
+def input_shardings(args: Arguments, count: int, spread: Spread) -> list[Sharding]:
+    """The first `count` arrays are split on their leading axis, if they can be."""
+    return [
+        spread.sharding(DATA)
+        if index < count and x.shape and x.shape[0] % spread.data_size == 0
+        else spread.sharding()
+        for index, x in enumerate(args.types)
+    ]
+
+
+def placed_on(arrays: Sequence[Any], shardings: Sequence[Sharding]) -> list[jax.Array]:
+    """The arrays on the devices. One that is not global must be the same in every process."""
+    if all(sharding.is_fully_addressable for sharding in shardings):
+        return list(jax.device_put(list(arrays), list(shardings)))
+
+    def place(array: Any, sharding: Sharding) -> jax.Array:
+        if not getattr(array, "is_fully_addressable", True):
+            return jax.device_put(array, sharding)
+        # device_put would compare it across processes, with a collective for each array.
+        return jax.make_array_from_callback(array.shape, sharding, array.__getitem__)
+
+    return list(map(place, arrays, shardings))
+
+
+def handed_back(results: Any, spread: Spread) -> Any:
+    """On the caller's mesh, if that is not the engine's."""
+    if spread.count == 1 or spread.given is None or spread.given == spread.mesh:
+        return results
+    given = spread.given
+    return jax.tree.map(lambda x: jax.device_put(x, NamedSharding(given, x.sharding.spec)), results)
 
 
 def _is_key(leaf: Any) -> bool:
@@ -69,14 +131,15 @@ def _part(batch: Any, rest: tuple[Any, ...], index: int, count: int) -> tuple[An
     return jax.tree.map(rows, batch), *jax.tree.map(folded, rest)
 
 
-def _check_divisible(batch: Any, count: int) -> None:
+def _check_divisible(batch: Any, count: int, devices: int) -> None:
     for path, leaf in jax.tree.flatten_with_path(batch)[0]:
         shape = tuple(getattr(leaf, "shape", ()))
-        if not shape or shape[0] % count or not shape[0]:
+        if (shape and shape[0] % (count * devices)) or (count > 1 and not (shape and shape[0])):
+            ways = [f"micro_batches={count}"] * (count > 1) + [f"{devices} devices"] * (devices > 1)
             raise Error(
                 f"batch{jax.tree_util.keystr(path)} has shape {shape}, which cannot be split into "
-                f"micro_batches={count} on its leading axis. Use a batch size that is a multiple "
-                f"of {count}, and pass what should not be split after the batch."
+                f"{' on '.join(ways)} on its leading axis. Use a batch size that is a multiple "
+                f"of {count * devices}, and pass what should not be split after the batch."
             )
 
 

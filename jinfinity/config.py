@@ -17,7 +17,7 @@ class Config:
     """Budgets and placement. Sizes are bytes or strings such as "1.5GiB" and "40 GB".
 
     Attributes:
-        device_memory: Budget for the device: weights, activations and XLA temporaries together.
+        device_memory: Budget for each device: weights, activations and XLA temporaries together.
             Detected if None.
         host_memory: Budget for this process's host buffers. Detected if None, container limits
             included.
@@ -27,6 +27,8 @@ class Config:
             and splits across tiers.
         optimizer_tier: Where optimizer state, separate masters and stored gradients live.
         activation_tier: Where activations wait for the backward pass.
+        zero_stage: What the device tier shards over a mesh: 0 nothing, 1 the optimizer's state,
+            2 also stored gradients, 3 also the weights. The other tiers always hold shards.
         compute_dtype: "bfloat16" or "float16": the model sees weights of that type, over float32
             masters. With float16 the loss is scaled, and a step that overflows is skipped.
         micro_batches: Gradient accumulation inside one step.
@@ -43,6 +45,7 @@ class Config:
     param_tier: Tier | Literal["auto"] = "auto"
     optimizer_tier: Tier | Literal["auto"] = "auto"
     activation_tier: Tier | Literal["auto"] = "auto"
+    zero_stage: int = 3
     compute_dtype: Literal["bfloat16", "float16"] | None = None
     micro_batches: int = 1
     delayed_update: bool = False
@@ -75,6 +78,8 @@ class Config:
         for name, least in (("micro_batches", 1), ("delayed_update_after", 0)):
             if type(count := getattr(self, name)) is not int or count < least:
                 raise Error(f"{name}={count!r} is not a count. Give an integer from {least} up.")
+        if type(self.zero_stage) is not int or not 0 <= self.zero_stage <= 3:
+            raise Error(f"zero_stage={self.zero_stage!r} is unknown. Choose 0, 1, 2 or 3.")
         if type(self.delayed_update) is not bool:
             raise Error(f"delayed_update={self.delayed_update!r} is no flag. Give True or False.")
         if self.delayed_update_after and not self.delayed_update:

@@ -1,25 +1,29 @@
 """The engine, and the plan that it would follow."""
 
 import functools
+import json
+import socket
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, ParamSpec, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from jax.experimental.multihost_utils import process_allgather
 
-from jinfinity.batches import MicroBatches
+from jinfinity.batches import MicroBatches, handed_back, input_shardings, joined, placed_on
 from jinfinity.config import Config
 from jinfinity.errors import Error
-from jinfinity.layout import Box, LazyArray, slices
-from jinfinity.memory.budgets import budgets
+from jinfinity.layout import Box, LazyArray, extents, slices
+from jinfinity.memory.budgets import Budgets, budgets
 from jinfinity.optim.scaling import LossScale
 from jinfinity.optim.updater import Updater
-from jinfinity.planning.chunks import Training
+from jinfinity.peers import Peers
+from jinfinity.planning.chunks import Division, Training
 from jinfinity.planning.fitting import Fitter, Request
 from jinfinity.planning.placement import Placed
 from jinfinity.planning.report import Plan, report
@@ -27,6 +31,7 @@ from jinfinity.program.graph import uncollected
 from jinfinity.program.pieces import Room, pieces
 from jinfinity.program.routines import Routines
 from jinfinity.runtime.stats import Stats
+from jinfinity.sharding import Spread
 from jinfinity.state import Leaf, State
 from jinfinity.tracing import (
     Weights,
@@ -40,6 +45,19 @@ from jinfinity.tracing import (
 )
 
 _PLANS_KEPT = 32
+_Args = ParamSpec("_Args")
+_Result = TypeVar("_Result")
+
+
+def _off_mesh(method: Callable[_Args, _Result]) -> Callable[_Args, _Result]:
+    """Hides any mesh that the caller has set. The engine names its own where it needs one."""
+
+    @functools.wraps(method)
+    def wrapped(*args: _Args.args, **kwargs: _Args.kwargs) -> _Result:
+        with jax.set_mesh(None):
+            return method(*args, **kwargs)
+
+    return wrapped
 
 
 @dataclass(frozen=True)
@@ -70,7 +88,8 @@ class Engine:
             arguments that returns one, which is traced and then run piece by piece.
         optimizer: An optax transformation.
         config: Budgets and tiers.
-        mesh: None for the default device, or a mesh of one device.
+        mesh: None for the default device, or a mesh with an axis named "data". If it spans
+            processes, all of them make the engine and call `step` and `apply` together.
         opt_state: The optimizer state to start from, in place of `optimizer.init(params)`.
 
     Example:
@@ -93,14 +112,27 @@ class Engine:
     ) -> None:
         _check_arguments(loss_fn, config)
         self._loss_fn, self._has_aux, self._config = loss_fn, has_aux, config
-        self._device = _device(mesh)
-        self._budgets = budgets(config, self._device)
-        self._weights = Weights(params, config.compute_dtype)
+        self._spread = spread = Spread(mesh)
+        self._peers = Peers(spread.processes)
+        try:
+            with jax.set_mesh(None):
+                self._prepare(params, optimizer, opt_state)
+        except BaseException:
+            self._peers.leave()
+            raise
+
+    def _prepare(
+        self, params: Any, optimizer: optax.GradientTransformation, opt_state: Any
+    ) -> None:
+        config, spread = self._config, self._spread
+        self._budgets = _agreed_budgets(config, spread, self._peers)
+        self._weights = Weights(params, config.compute_dtype, spread)
+        self._division = Division(spread, self._weights.specs, config.zero_stage)
         self._training = trace_training(optimizer, self._weights, config, self._budgets)
         self._optimizer = self._training.optimizer
         self._loss_scale = LossScale() if config.compute_dtype == "float16" else None
-        self._state = State(config, self._budgets, self._device)
-        room = Room(self._device, self._budgets.device_memory, self._state.stored_on_device)
+        self._state = State(config, self._budgets, spread, self._peers)
+        room = Room(spread.local[0], self._budgets.device_memory, self._state.stored_on_device)
         weights = self._weights.sources(room)
         if opt_state is None:
             state: Sequence[LazyArray] = pieces(self._optimizer.init, weights, room)
@@ -109,11 +141,12 @@ class Engine:
         # Until the first step these are the truth, and the tiers at most a copy for `apply`.
         self._sources: Sequence[LazyArray] = [*weights, *state]
         self._updater: Updater | None = None
-        self._routines = Routines(self._device)
+        self._routines = Routines(spread)
         self._plans: OrderedDict[Hashable, tuple[Placed, Any, list[Any]]] = OrderedDict()
         self._steps = 0
         self._close = weakref.finalize(self, self._state.close)
 
+    @_off_mesh
     def step(self, batch: Any, *rest: Any, weights: Any = None) -> StepResult:
         """One update. It returns when the backward pass has; writes continue behind it.
 
@@ -126,7 +159,8 @@ class Engine:
         self._state.settle()
         config, scale = self._config, self._loss_scale
         rest = (*rest, np.float32(scale.value)) if scale else rest
-        batches = MicroBatches(batch, rest, config.micro_batches, weights)
+        self._announce(f"step {self._steps + 1}, weighted by {weights}", (batch, *rest))
+        batches = MicroBatches(batch, rest, config.micro_batches, weights, self._spread)
         if self._updater is None:
             # Plans made for `apply` so far are on a layout without optimizer state.
             self._plans.clear()
@@ -135,7 +169,8 @@ class Engine:
             args, held = batches.first, self._state.placed
             graph, tree = trace_loss(self._loss_fn, self._weights, args, self._has_aux, bool(scale))
             layout = held.work.layout if self._updater and held else None
-            return Request(graph, self._weights.names, batches.shared, layout), tree
+            known = self._weights.names, self._division, batches.shardings, batches.shared
+            return Request(graph, *known, layout), tree
 
         placed, tree, constants = self._plan(batches.first.signature, request, self._training)
         if self._updater is None:
@@ -144,14 +179,18 @@ class Engine:
         inputs = self._feed(placed, batches.inputs(), constants)
         wait = self._state.start(placed, inputs, is_stale=is_stale)
         self._steps += 1
-        loss, aux = jax.tree.unflatten(tree, batches.join(wait()))
+        loss, aux = jax.tree.unflatten(tree, handed_back(batches.join(wait()), self._spread))
         norm, skipped = self._updater.gradient_norm, self._updater.skipped
         return StepResult(loss, aux, None if norm is None else jnp.asarray(norm), skipped)
 
+    @_off_mesh
     def apply(self, fn: Callable[..., Any], *args: Any) -> Any:
         """`fn(params, *args)` on the current weights, forward only. It does not alter training."""
         self._check_open()
+        self._announce("apply", args)
+        args = (*joined(args[:1], self._spread), *args[1:])
         traced = arguments(args)
+        shardings = input_shardings(traced, len(arguments(args[:1]).arrays), self._spread)
         if self._state.placed is None:
             # Any plan so far is on a layout whose creation failed.
             self._plans.clear()
@@ -160,19 +199,19 @@ class Engine:
             graph, tree = trace_function(fn, self._weights, traced)
             held = self._state.placed
             layout, placement = (held.work.layout, held.placement) if held else (None, None)
-            return Request(graph, self._weights.names, layout=layout, placement=placement), tree
+            known = self._weights.names, self._division, shardings
+            return Request(graph, *known, layout=layout, placement=placement), tree
 
         placed, tree, constants = self._plan((fn, traced.signature), request, None)
         if self._state.placed is None:
             self._state.create(placed, self._sources, None)
         wait = self._state.start(placed, self._feed(placed, traced.arrays, constants))
-        return jax.tree.unflatten(tree, wait())
+        return jax.tree.unflatten(tree, handed_back(wait(), self._spread))
 
     @property
     def params(self) -> Any:
         """The weights, as lazy arrays that last until the next step."""
-        leaves = [self._leaf(index, like) for index, like in enumerate(self._weights.masters)]
-        return jax.tree.unflatten(self._weights.tree, leaves)
+        return self._params(gathers=False)
 
     @property
     def opt_state(self) -> Any:
@@ -201,9 +240,19 @@ class Engine:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    def _params(self, *, gathers: bool) -> Any:
+        """If it `gathers`, all processes must read the same boxes, and get the whole of them."""
+        leaves = [self._leaf(*leaf, gathers) for leaf in enumerate(self._weights.masters)]
+        return jax.tree.unflatten(self._weights.tree, leaves)
+
     def _check_open(self) -> None:
         if not self._close.alive:
             raise Error("This engine is closed. Use it inside its `with` block, or make a new one.")
+
+    def _announce(self, call: str, args: tuple[Any, ...]) -> None:
+        if not self._peers.is_alone:
+            types = ", ".join(f"{x.dtype}{list(x.shape)}" for x in arguments(args).types)
+            self._peers.agree(f"{call}, on {types}")
 
     def _plan(
         self, key: Hashable, request: Callable[[], tuple[Request, Any]], training: Training | None
@@ -215,6 +264,8 @@ class Engine:
             wanted, tree = request()
             with blaming("Differentiating or compiling the function"):
                 placed = Fitter(wanted, self._config, self._routines).fit(self._budgets, training)
+            if not self._peers.is_alone:
+                self._peers.agree(f"the plan {placed.fingerprint()}")
             values = placed.work.program.constants()
             constants = [
                 x.constant if x.is_key else np.asarray(x.constant, x.dtype) for x in values
@@ -227,7 +278,9 @@ class Engine:
 
     def _feed(self, placed: Placed, inputs: Sequence[Any], constants: Sequence[Any]) -> list[Any]:
         distinct = dict(zip(placed.work.program.inputs, inputs, strict=True))
-        return list(jax.device_put([*distinct.values(), *constants], self._device))
+        shardings, whole = placed.work.program.shardings, self._spread.sharding()
+        wanted = [shardings.get(value, whole) for value in placed.work.fed]
+        return placed_on([*distinct.values(), *constants], wanted)
 
     def _create(self, placed: Placed) -> Updater:
         first = len(self._weights.names)
@@ -235,26 +288,41 @@ class Engine:
             np.array(self._sources[first + index][...], self._optimizer.init.outputs[index].dtype)
             for index in self._optimizer.shared_state
         ]
-        updater = Updater(self._optimizer, shared, placed.work.kernels, self._loss_scale)
+        updater = Updater(
+            self._optimizer, shared, placed.work.kernels, self._loss_scale, self._peers
+        )
         self._state.create(placed, self._sources, updater)
         self._sources = ()
         self._weights.forget()
         return updater
 
-    def _leaf(self, index: int, like: Any) -> Leaf:
+    def _leaf(self, index: int, like: Any, gathers: bool = False) -> Leaf:
         self._check_open()
         steps = self._steps
-        read = functools.partial(self._read, index, like.dtype)
+        read = functools.partial(self._read, index, like.dtype, gathers)
         return Leaf(like, read, lambda: self._close.alive and self._steps == steps)
 
-    def _read(self, index: int, dtype: Any, box: Box) -> np.ndarray:
+    @_off_mesh
+    def _read(self, index: int, dtype: Any, gathers: bool, box: Box) -> np.ndarray:
         if self._updater is None:
             return np.array(self._sources[index][slices(box)], dtype)
         shared, leaf = self._optimizer.shared_state, index - len(self._weights.names)
         if leaf in shared:
             self._state.finish()
             return np.array(self._updater.shared_state[shared.index(leaf)][slices(box)])
-        return self._state.read(index, box, dtype)
+        result = np.zeros(extents(box), dtype)
+        is_whole = self._state.read(index, box, result)
+        if gathers and not self._peers.is_alone:
+            self._peers.agree(f"to read {box} of leaf {index}")
+            # Every element is zero or its true bits, on each process.
+            parts = process_allgather(result.reshape(-1).view(np.uint8))
+            return np.bitwise_or.reduce(parts).view(dtype).reshape(result.shape)
+        if not is_whole:
+            raise Error(
+                f"Other processes hold part of {list(box)} of this leaf. Read only this process's "
+                "shards, or have all processes compute what you need with engine.apply."
+            )
+        return result
 
 
 @uncollected()
@@ -274,16 +342,23 @@ def plan(
     Raises `BudgetError` if the step does not fit `config`.
     """
     _check_arguments(loss_fn, config)
-    device, weights = _device(mesh), Weights(params, config.compute_dtype)
-    limits, is_scaled = budgets(config, device), config.compute_dtype == "float16"
-    batches = MicroBatches(batch, (*rest, *[np.float32(1)] * is_scaled), config.micro_batches, None)
-    graph, _ = trace_loss(loss_fn, weights, batches.first, has_aux, is_scaled)
-    request = Request(graph, weights.names, batches.shared)
-    fitter = Fitter(request, config, Routines(device, will_run=False))
-    fitter.anticipate(limits)
-    training = trace_training(optimizer, weights, config, limits)
-    with blaming("Differentiating or compiling the function"):
-        placed = fitter.fit(limits, training)
+    spread = Spread(mesh)
+    with jax.set_mesh(None):
+        weights, limits = (
+            Weights(params, config.compute_dtype, spread),
+            budgets(config, spread.local),
+        )
+        is_scaled = config.compute_dtype == "float16"
+        rest = (*rest, np.float32(1)) if is_scaled else rest
+        batches = MicroBatches(batch, rest, config.micro_batches, None, spread)
+        graph, _ = trace_loss(loss_fn, weights, batches.first, has_aux, is_scaled)
+        division = Division(spread, weights.specs, config.zero_stage)
+        request = Request(graph, weights.names, division, batches.shardings, batches.shared)
+        fitter = Fitter(request, config, Routines(spread, will_run=False))
+        fitter.anticipate(limits)
+        training = trace_training(optimizer, weights, config, limits)
+        with blaming("Differentiating or compiling the function"):
+            placed = fitter.fit(limits, training)
     return report(placed, limits, weights.names)
 
 
@@ -293,14 +368,12 @@ def _check_arguments(loss_fn: object, config: object) -> None:
     check_config(config)
 
 
-def _device(mesh: jax.sharding.Mesh | None) -> Any:
-    if mesh is None:
-        return jax.local_devices()[0]
-    if mesh.size != 1:
-        raise Error(
-            f"The mesh has {mesh.size} devices, but the engine runs on one. Pass mesh=None."
-        )
-    return mesh.devices.flat[0]
+def _agreed_budgets(config: Config, spread: Spread, peers: Peers) -> Budgets:
+    """The least of all processes', so that they make the same plan."""
+    own = socket.gethostname()
+    found = budgets(config, spread.local, peers.share("calls", own).count(own))
+    every = map(json.loads, peers.share("calls", json.dumps(found)))
+    return Budgets(*map(min, zip(*every, strict=True)))
 
 
 def _is_hashable(key: object) -> bool:

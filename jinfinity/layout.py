@@ -60,6 +60,11 @@ def within(box: Box, outer: Box) -> Box:
     return tuple((p - r, q - r) for (p, q), (r, _) in zip(box, outer, strict=True))
 
 
+def outside(box: Box, outer: Box) -> Box:
+    """The inverse of `within`."""
+    return tuple((p + r, q + r) for (p, q), (r, _) in zip(box, outer, strict=True))
+
+
 def slices(box: Box) -> tuple[slice, ...]:
     return tuple(slice(start, stop) for start, stop in box)
 

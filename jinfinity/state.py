@@ -8,18 +8,20 @@ import numpy as np
 
 from jinfinity.config import TIERS, Config
 from jinfinity.errors import Error
-from jinfinity.layout import Box, BoxedArray, LazyArray, extents, intersect, slices, within
+from jinfinity.layout import Box, BoxedArray, LazyArray, extents, intersect, slices, volume, within
 from jinfinity.memory.budgets import Budgets
 from jinfinity.memory.slots import Entry, Slot
 from jinfinity.memory.swap import check_nvme_dir
 from jinfinity.memory.tiers import Tiers
 from jinfinity.optim.updater import Updater
+from jinfinity.peers import Peers
 from jinfinity.planning.chunks import Chunk
 from jinfinity.planning.placement import Placed
 from jinfinity.planning.scheduling import FLUSH, Variant
 from jinfinity.runtime.performer import Performer
 from jinfinity.runtime.runtime import Runtime
 from jinfinity.runtime.stats import Stats, TierStats
+from jinfinity.sharding import Spread
 
 
 class State:
@@ -31,12 +33,13 @@ class State:
         placed: The plan that the tiers are arranged for, or None while they are empty.
     """
 
-    def __init__(self, config: Config, budgets: Budgets, device: Any) -> None:
+    def __init__(self, config: Config, budgets: Budgets, spread: Spread, peers: Peers) -> None:
         nvme_dir = None if config.nvme_dir is None else check_nvme_dir(config.nvme_dir)
-        self._budgets = budgets
-        self._tiers = Tiers(device, nvme_dir, config.nvme_io)
+        self._budgets, self._devices, self._peers = budgets, spread.local, peers
+        self._tiers = Tiers(spread.local, nvme_dir, config.nvme_io)
         self._performer = Performer(self._tiers)
         self._runtime = Runtime(self._performer)
+        peers.watch(lambda: self._runtime.failure, self._runtime.fail)
         self.placed: Placed | None = None
         self._has_deferred = self._is_running = False
         self._homes: dict[int, list[tuple[Box, Slot, int]]] = {}
@@ -49,8 +52,9 @@ class State:
         self.finish()
         self._clear()
         self._tiers.check_disk(placed.placement.tiers)
-        if self._tiers.device.platform == "cpu":
-            self._performer.heap.allow(sum(self._budgets))
+        if self._devices[0].platform == "cpu":
+            device_memory, host_memory = self._budgets
+            self._performer.heap.allow(device_memory * len(self._devices) + host_memory)
         try:
             self._arrange(placed)
             for chunk in placed.work.layout.chunks:
@@ -75,15 +79,25 @@ class State:
             except BaseException as error:
                 self._runtime.failure = error
                 raise
+        self._peers.agree("to start")
         began = time.perf_counter()
         schedule = placed.schedules[Variant(self._is_behind(), is_stale)]
         job = self._runtime.submit(schedule, inputs, placed.working_bytes)
         self._has_deferred, self._is_running = FLUSH in placed.schedules, True
+        # One process may read its state by itself, so what is left undone must need no other.
+        flushes_at_once = (
+            not self._peers.is_alone
+            and FLUSH in placed.schedules
+            and placed.schedules[FLUSH].has_collectives
+        )
 
         def wait() -> list[Any]:
             # A forward pass runs alone and writes no state, so its failure harms nothing.
-            results = self._runtime.results(job, is_harmless=placed.work.optimizer is None)
+            is_harmless = placed.work.optimizer is None and self._peers.is_alone
+            results = self._runtime.results(job, is_harmless=is_harmless)
             self._is_running = False
+            if flushes_at_once:
+                self.finish()
             self._seconds += time.perf_counter() - began
             return results
 
@@ -104,22 +118,22 @@ class State:
         self._has_deferred = False
         self._runtime.drain()
 
-    def read(self, array: int, box: Box, dtype: Any) -> np.ndarray:
+    def read(self, array: int, box: Box, into: np.ndarray) -> bool:
+        """Copies what this process holds of a box, and says whether that is all of it."""
         self.finish()
-        result = np.empty(extents(box), dtype)
+        missing = volume(box)
         for cell, slot, index in self._homes[array]:
             if (common := intersect(cell, box)) is not None:
                 # The ellipsis keeps the target a view even when the array is a scalar.
                 where: Any = (*slices(within(common, box)), ...)
-                target = result[where]
-                self._tiers.read(slot, index, within(common, cell), target)
-        return result
+                missing -= self._tiers.read(slot, index, within(common, cell), into[where])
+        return not missing
 
     def stored_on_device(self) -> int:
         return self._stored["device"] if self.placed else 0
 
     def stats(self, steps: int, loss_scale: float | None) -> Stats:
-        runtime, moved = self._runtime, self._runtime.moved
+        runtime, moved, count = self._runtime, self._runtime.moved, len(self._devices)
         self._note_peaks()
         peaks, (device_budget, host_budget) = self._peaks, self._budgets
         return Stats(
@@ -127,7 +141,9 @@ class State:
             loss_scale=loss_scale,
             seconds=self._seconds,
             stall_seconds=max(self._seconds - runtime.compute_seconds, 0),
-            device=TierStats(device_budget, peaks["device"], moved["get"], moved["put"]),
+            device=TierStats(
+                device_budget, peaks["device"], moved["get"] // count, moved["put"] // count
+            ),
             host=TierStats(
                 host_budget,
                 peaks["host"],
@@ -139,7 +155,9 @@ class State:
         )
 
     def close(self) -> None:
-        self._runtime.close()
+        interrupted = Error("Its engine was closed during a call.") if self._is_running else None
+        self._peers.leave(self._runtime.failure or interrupted)
+        self._runtime.close(is_alone=self._peers.is_alone)
         self._clear()
 
     def _is_behind(self) -> bool:

@@ -13,14 +13,17 @@ import optax
 
 from jinfinity.config import Config
 from jinfinity.errors import Error
-from jinfinity.layout import Box, BoxedArray, LazyArray, slices
+from jinfinity.layout import Box, BoxedArray, LazyArray, extents, slices
+from jinfinity.memory import device as transfers
 from jinfinity.memory.budgets import Budgets
 from jinfinity.optim.scaling import scale_gradient
+from jinfinity.partitioning import model_specs
 from jinfinity.planning.chunks import Training
 from jinfinity.program.graph import Graph, trace
 from jinfinity.program.optimizer import OptimizerProgram, with_norm
 from jinfinity.program.pieces import Room, pieces
 from jinfinity.program.splitting import split_optimizer
+from jinfinity.sharding import Spread
 
 _Abstract = jax.ShapeDtypeStruct
 # These become part of a plan, so they must not be able to change behind its back.
@@ -39,6 +42,20 @@ def blaming(culprit: str) -> Iterator[None]:
             f"{culprit} failed: {type(error).__name__}: {error}\n"
             "It must work under jax.jit, and a loss under jax.grad; the traceback shows where not."
         ) from error
+
+
+def _trace_on(spread: Spread, fn: Callable[..., Any], *args: Any) -> tuple[Graph, Any]:
+    """With the mesh in force, so that `fn` can name its axes."""
+    try:
+        with jax.set_mesh(spread.mesh):
+            return trace(fn, *args)
+    except ValueError as error:
+        if spread.mesh is None:
+            raise
+        # Under a mesh Flax applies each `nn.Partitioned`, though it may name axes of another.
+        with contextlib.suppress(Exception):
+            return trace(fn, *args)
+        raise error
 
 
 def as_array(leaf: Any, where: str) -> Any:
@@ -64,14 +81,16 @@ class Weights:
         given: The leaves' types as they come.
         masters: As the optimizer and `engine.params` see them.
         computed: As the model sees them.
+        specs: How the model divides each over the mesh.
     """
 
-    def __init__(self, params: Any, compute_dtype: str | None = None) -> None:
+    def __init__(self, params: Any, compute_dtype: str | None, spread: Spread) -> None:
+        self.spread = spread
         self._init: Graph | None = None
         self._arrays: list[Any] = []
         if callable(params) and jax.tree_util.all_leaves([params]):
             with blaming("The params function"):
-                self._init, self.tree = trace(params)
+                self._init, self.tree = _trace_on(spread, params)
             self.given = [value.abstract() for value in self._init.outputs]
         else:
             paths, self.tree = jax.tree.flatten_with_path(params)
@@ -103,26 +122,37 @@ class Weights:
 
         self.masters = floats_as(lambda dtype: dtype if dtype.itemsize > 4 else np.float32)
         self.computed = floats_as(lambda _: compute_dtype)
+        self.specs = model_specs(self.tree.unflatten(self._arrays or self.given), spread)
 
     def sources(self, room: Room) -> Sequence[LazyArray]:
         """The first contents of each master."""
         if any(not hasattr(leaf, "__getitem__") for leaf in self._arrays):
             raise Error("params holds shapes with no values. Pass arrays, or a function for them.")
         arrays = self._arrays if self._init is None else pieces(self._init, (), room)
-        return [_Cast(array, like) for array, like in zip(arrays, self.masters, strict=True)]
+        return [Source(array, like) for array, like in zip(arrays, self.masters, strict=True)]
 
     def forget(self) -> None:
         """Lets go of the caller's arrays."""
         self._init, self._arrays = None, []
 
 
-class _Cast(BoxedArray):
-    def __init__(self, array: LazyArray, like: _Abstract) -> None:
+class Source(BoxedArray):
+    """An array of the caller's, read in the type of `like`."""
+
+    def __init__(self, array: LazyArray, like: Any) -> None:
         super().__init__(like.shape, like.dtype)
         self._array = array
 
     def read(self, box: Box) -> np.ndarray:
-        return np.array(self._array[slices(box)], self.dtype)
+        if not isinstance(self._array, jax.Array):
+            return np.array(self._array[slices(box)], self.dtype)
+        result = np.empty(extents(box), self.dtype)
+        if not transfers.read(self._array, box, result):
+            raise Error(
+                f"This process needs {box} of an array of shape {self.shape}, but holds other "
+                "shards of it. Pass the weights as a function, lazy arrays or replicated arrays."
+            )
+        return result
 
 
 @dataclass(frozen=True)
@@ -175,7 +205,8 @@ def arguments(args: tuple[Any, ...]) -> Arguments:
 def trace_function(fn: Callable[..., Any], weights: Weights, args: Arguments) -> tuple[Graph, Any]:
     """The graph of `fn(params, *args)`, and the structure of its result."""
     with blaming("The function"):
-        return trace(
+        return _trace_on(
+            weights.spread,
             lambda params, xs: fn(params, *args.rebuild(xs)),
             weights.tree.unflatten(weights.computed),
             args.types,
@@ -214,7 +245,9 @@ def trace_loss(
         return loss, aux
 
     with blaming("loss_fn"):
-        return trace(checked, weights.tree.unflatten(weights.computed), args.types)
+        return _trace_on(
+            weights.spread, checked, weights.tree.unflatten(weights.computed), args.types
+        )
 
 
 def check_config(config: object) -> None:
@@ -262,4 +295,4 @@ def adopted_state(opt_state: Any, optimizer: OptimizerProgram) -> list[LazyArray
                 f"{name} is {found.dtype}{list(found.shape)}, but the optimizer makes "
                 f"{wanted.dtype}{list(wanted.shape)}. {remedy}"
             )
-    return leaves
+    return list(map(Source, leaves, optimizer.init.outputs))

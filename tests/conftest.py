@@ -7,7 +7,7 @@ import pytest
 from jinfinity.planning.actions import Run
 from jinfinity.runtime.performer import Performer
 
-jax.config.update("jax_num_cpu_devices", 2)
+jax.config.update("jax_num_cpu_devices", 8)
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -22,6 +22,7 @@ NATIVE = {
     "scaled and clipped": optax.chain(
         optax.scale(3.0), optax.clip_by_global_norm(0.1), optax.adam(1e-2, **EPS)
     ),
+    "clipped": optax.chain(optax.clip_by_global_norm(0.1), optax.adamw(1e-2, **EPS)),
     "never clipped": optax.chain(optax.clip_by_global_norm(1e3), optax.adamw(1e-2, **EPS)),
     "clipped by the update's norm": optax.chain(
         optax.adam(1e-2, **EPS), optax.clip_by_global_norm(0.1)

@@ -96,6 +96,22 @@ def mlp(layers=8, width=WIDTH, rows=4):
     return Problem(mlp_loss, init, lambda step: (features(step, (rows, width)),))
 
 
+def odd_shapes():
+    """Few of its sizes divide by anything. It has a tied table, stacked layers and a scalar."""
+
+    def init():
+        table, layers = normal(0, 101, 22), normal(1, 4, 22, 22)
+        return {"table": table, "w": layers, "b": normal(2, 5), "scale": jnp.float32(0.7)}
+
+    def loss_fn(params, ids):
+        x = params["table"][ids[:, 0]] + params["b"].sum()
+        x, _ = jax.lax.scan(lambda x, w: (x + jnp.tanh(x @ w), None), x, params["w"])
+        logits = params["scale"] * x @ params["table"].T
+        return optax.softmax_cross_entropy_with_integer_labels(logits, ids[:, 1]).mean(), x[:, 0]
+
+    return Problem(loss_fn, init, lambda step: (tokens(step, (24, 2), 101),), has_aux=True)
+
+
 def mlp_apply(params, x):
     for layer in params:
         x = jnp.tanh(x @ layer["w"] + layer["b"])

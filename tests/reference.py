@@ -1,6 +1,7 @@
 """The independent answer: plain `jax.value_and_grad` and optax, with everything resident."""
 
 import dataclasses
+import socket
 from collections.abc import Callable
 from typing import Any
 
@@ -38,6 +39,11 @@ def adamw(*, clip=False):
     # The default eps would magnify rounding in gradients that should be zero.
     optimizer = optax.adamw(optax.linear_schedule(1e-2, 1e-3, 5), eps=1e-4, weight_decay=0.1)
     return optax.chain(optax.clip_by_global_norm(0.05), optimizer) if clip else optimizer
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
 
 
 def to_numpy(tree):
@@ -85,9 +91,10 @@ def resident(problem, optimizer, steps, *, compute_dtype=None, delayed_after=Non
     return Outcome(losses, auxes, to_numpy(params), to_numpy(state))
 
 
-def streamed(problem, optimizer, steps, params=None, **settings):
+def streamed(problem, optimizer, steps, params=None, *, mesh=None, **settings):
     config, params = ji.Config(**settings), problem.init if params is None else params
-    with ji.Engine(problem.loss_fn, params, optimizer, config, has_aux=problem.has_aux) as e:
+    options = {"has_aux": problem.has_aux, "mesh": mesh}
+    with ji.Engine(problem.loss_fn, params, optimizer, config, **options) as e:
         results = [e.step(*problem.arguments(index)) for index in range(steps)]
         losses, auxes = [float(x.loss) for x in results], [to_numpy(x.aux) for x in results]
         return Outcome(losses, auxes, to_numpy(e.params), to_numpy(e.opt_state), e.stats())

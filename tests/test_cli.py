@@ -4,6 +4,7 @@ import dataclasses
 import json
 import os
 import pty
+import re
 import select
 import signal
 import subprocess
@@ -16,6 +17,7 @@ import numpy as np
 import optax
 import pytest
 from flax import nnx
+from reference import free_port
 from safetensors import numpy as reference
 
 import jinfinity
@@ -40,10 +42,17 @@ def micro(tmp_path_factory):
     return folder
 
 
+def see_devices(count, monkeypatch):
+    """The command takes every device that it sees."""
+    monkeypatch.setattr(jax, "device_count", lambda: count)
+    monkeypatch.setattr(jax, "devices", lambda: jax.local_devices()[:count])
+
+
 @pytest.fixture
 def job(micro, tmp_path, monkeypatch):
     """The keys of a small run, in a current directory that holds only its text."""
     monkeypatch.chdir(tmp_path)
+    see_devices(1, monkeypatch)
     Path("notes.txt").write_text(NOTES, encoding="utf-8")
     return [f"model={micro}", "data=notes.txt", "batch_size=2", "seq_len=16", "workdir=out"]
 
@@ -238,3 +247,42 @@ def test_the_demo_learns_through_the_disk(tmp_path):
     assert "\x1b" not in done.stdout
     for heavy in ("torch.", "transformers.", "tensorflow.", "orbax.checkpoint."):
         assert f" {heavy}" not in done.stderr
+
+
+@pytest.mark.slow
+@pytest.mark.exhaustive
+def test_two_processes_train_and_export_what_one_does(job):
+    address = f"127.0.0.1:{free_port()}"
+    shared = [*COMMAND, *job, "steps=3", f"coordinator={address}", "processes=2", "workdir=two"]
+    disk = ["engine.nvme_dir=swap", "engine.param_tier=nvme", "engine.optimizer_tier=nvme"]
+    pair = [subprocess.Popen([*shared, *disk, f"process_id={i}"], env=ENVIRONMENT) for i in (0, 1)]
+    try:
+        assert main(["train", *job, "steps=3"]) == 0
+        assert [process.wait(240) for process in pair] == [0, 0]
+    finally:
+        for process in pair:
+            process.kill()
+    for folder in ("two", "two/process-1"):
+        losses = [[step["loss"] for step in metrics(x)] for x in (folder, "out")]
+        np.testing.assert_allclose(*losses, rtol=1e-5)
+    one, two = (reference.load_file(f"{x}/model/model.safetensors") for x in ("out", "two"))
+    # Adam turns the noise in a gradient that should be zero into a step of 1e-4.
+    assert max(np.abs(one[name] - two[name]).max() for name in one) < 6e-4
+    assert np.median(np.concatenate([np.abs(one[x] - two[x]).ravel() for x in one])) < 1e-7
+
+
+@pytest.mark.parametrize(
+    ("keys", "words"),
+    [
+        ("processes=2", "together"),
+        ("coordinator=127.0.0.1 processes=2 process_id=0", "host:port"),
+        ("coordinator=127.0.0.1:1 processes=2 process_id=2", "Count from 0"),
+        ("batch_size=3", "each of 2 devices.*multiple of 2"),
+    ],
+)
+def test_a_mistake_about_the_cluster_is_explained_before_connecting(
+    keys, words, job, capsys, monkeypatch
+):
+    see_devices(2, monkeypatch)
+    assert main(["train", *job, *keys.split()]) == 1
+    assert re.search(words, capsys.readouterr().err)

@@ -16,12 +16,12 @@ from jinfinity.layout import Window
 from jinfinity.memory.budgets import host_limit
 from jinfinity.memory.host import allocate
 from jinfinity.memory.nvme import Nvme
-from jinfinity.memory.slots import FILE_BYTES, PAGE, pack
+from jinfinity.memory.slots import FILE_BYTES, PAGE, Entry, pack
 from jinfinity.memory.swap import SwapDirectory
 
 
 def stored(nvme, size, fill=None):
-    slot = pack("slot", [(Window(0, ((0, size),)), np.dtype(np.uint8))])
+    slot = pack("slot", [Entry.plain(Window(0, ((0, size),)), np.uint8)])
     memory = allocate(slot.nbytes)
     memory[:] = np.random.default_rng(0).integers(256, size=slot.nbytes) if fill is None else fill
     nvme.create(slot)

@@ -9,10 +9,10 @@ import json
 import math
 import os
 import uuid
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -140,21 +140,27 @@ def read_shards(index: Path, locate: Callable[[str], Path]) -> dict[str, StoredT
 
 def write_file(path: Path, tensors: Mapping[str, layout.LazyArray]) -> None:
     """Writes `tensors` durably, holding one block at a time. `path` appears whole or not at all."""
-    # Widest types first, so that every tensor is aligned for readers that map the file.
-    ordered = sorted(tensors.items(), key=lambda item: -np.dtype(item[1].dtype).itemsize)
-    header = _header(ordered)
+    header = _header(_ordered(tensors))
     partial = partial_path(path)
     try:
         with partial.open("xb") as stream:
             stream.write(len(header).to_bytes(8, "little") + header)
-            for _, tensor in ordered:
-                _write_tensor(stream, tensor)
+            for block in read_blocks(tensors):
+                stream.write(block.reshape(-1).view(np.uint8).data)
         publish(partial, path)
     except OSError as error:
         raise unwritable(path, error) from error
     finally:
         if partial.exists():
             partial.unlink()
+
+
+def read_blocks(tensors: Mapping[str, layout.LazyArray]) -> Iterator[np.ndarray]:
+    """Their contents, in the order of a file."""
+    for _, tensor in _ordered(tensors):
+        dtype = np.dtype(tensor.dtype)
+        for block in layout.blocks(layout.whole(tensor.shape), BLOCK_BYTES // dtype.itemsize):
+            yield np.ascontiguousarray(tensor[layout.slices(block)], dtype)
 
 
 def partial_path(path: Path) -> Path:
@@ -209,11 +215,9 @@ def _header(tensors: list[tuple[str, layout.LazyArray]]) -> bytes:
     return header + b" " * (-len(header) % 8)
 
 
-def _write_tensor(stream: BinaryIO, tensor: layout.LazyArray) -> None:
-    dtype = np.dtype(tensor.dtype)
-    for block in layout.blocks(layout.whole(tensor.shape), BLOCK_BYTES // dtype.itemsize):
-        values = np.ascontiguousarray(tensor[layout.slices(block)], dtype)
-        stream.write(values.reshape(-1).view(np.uint8).data)
+def _ordered(tensors: Mapping[str, layout.LazyArray]) -> list[tuple[str, layout.LazyArray]]:
+    """Widest types first, so that every tensor is aligned for readers that map the file."""
+    return sorted(tensors.items(), key=lambda item: -np.dtype(item[1].dtype).itemsize)
 
 
 def _sync(path: Path) -> None:

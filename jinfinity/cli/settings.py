@@ -69,6 +69,10 @@ class Settings:
     weight_decay: float = 0.01
     clip_norm: float = 1.0
     seed: int = 0
+    coordinator: str | None = None
+    processes: int | None = None
+    process_id: int | None = None
+    heartbeat_seconds: int = 60
 
 
 _KEYS = {
@@ -76,13 +80,17 @@ _KEYS = {
     "data": (_PATH, "A UTF-8 text file. Without it: the manual that comes with Python"),
     "workdir": (_PATH, "Where results go. Without it: a new folder under runs/"),
     "steps": (_COUNT, "Updates to take"),
-    "batch_size": (_COUNT, "Sequences in a step"),
+    "batch_size": (_COUNT, "Sequences in a step, over all devices"),
     "seq_len": (_COUNT, "Tokens in a sequence"),
     "learning_rate": (_AMOUNT, "AdamW's rate after the warm-up"),
     "warmup_steps": (_NATURAL, "Steps over which the rate rises linearly"),
     "weight_decay": (_AMOUNT, "AdamW's decay, on matrices only"),
     "clip_norm": (_AMOUNT, "Limit on the gradient's global norm; 0 for none"),
     "seed": (_NATURAL, "Fixes the order of the data, and a preset's weights"),
+    "coordinator": (_TEXT, "For several processes: host:port of the first, or auto to detect"),
+    "processes": (_COUNT, "How many there are"),
+    "process_id": (_NATURAL, "Which one this is, from 0"),
+    "heartbeat_seconds": (_COUNT, "How long a dead process can go unnoticed"),
 }
 _KINDS: dict[str, _Kind] = {
     **{key: kind for key, (kind, _) in _KEYS.items()},

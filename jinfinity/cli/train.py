@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Sized
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -12,7 +12,7 @@ from flax import nnx
 
 import jinfinity
 from jinfinity.checkpoint.safetensors import unwritable
-from jinfinity.cli import data, text
+from jinfinity.cli import cluster, data, text
 from jinfinity.cli.progress import describe_use, show_progress
 from jinfinity.cli.settings import Settings
 from jinfinity.cli.signals import defer_signals
@@ -27,13 +27,14 @@ _DROPOUT_KEYS = ("attention_dropout", "attn_pdrop", "embd_pdrop", "resid_pdrop")
 
 def train(settings: Settings) -> int:
     """Returns the exit code: 0, or the shell's code for the signal that ended the run early."""
-    with open_workdir(settings.workdir) as workdir:
+    mesh, process = cluster.connect(settings), jax.process_index()
+    with open_workdir(settings.workdir / (f"process-{process}" if process else "")) as workdir:
         start = find_start(settings)
         graphdef, shapes = nnx.split(start.outline)
         parameters = sum(leaf.size for leaf in jax.tree.leaves(shapes))
         sequences = _tokenize(settings, start, workdir)
         params = start.params(settings.seed)
-        workdir.require_room(4 * parameters)
+        workdir.require_room(0 if process else 4 * parameters)
         _introduce(settings, start, parameters, sequences.token_count, workdir)
 
         def loss_fn(params: Any, batch: jax.Array) -> jax.Array:
@@ -43,13 +44,19 @@ def train(settings: Settings) -> int:
         optimizer, folder = _optimizer(settings), workdir.model_folder
         with (
             defer_signals() as signals,
-            jinfinity.Engine(loss_fn, params, optimizer, settings.engine) as engine,
+            jinfinity.Engine(loss_fn, params, optimizer, settings.engine, mesh=mesh) as engine,
         ):
-            steps = _take_steps(engine, batches, settings, workdir, signals)
-            export.write_folder(folder, engine.params, start.options, start.companions)
+            steps, signal = _take_steps(engine, batches, settings, workdir, signals)
+            trained = engine._params(gathers=True)
+            if process:
+                export.read_along(trained)
+            else:
+                export.write_folder(folder, trained, start.options, start.companions)
             print(describe_use(engine.stats()))
-            print(f"Wrote the weights after step {steps} to {folder}", flush=True)
-        return 128 + signals[0] if signals else 0
+            where = f"to {folder}" if process == 0 else "through process 0"
+            print(f"Wrote the weights after step {steps} {where}", flush=True)
+        signal = signals[0] if signals else signal
+        return 128 + signal if signal else 0
 
 
 def _optimizer(settings: Settings) -> optax.GradientTransformation:
@@ -90,6 +97,9 @@ def _introduce(
         f"Steps    {settings.steps} of {settings.batch_size} x {settings.seq_len} tokens, "
         f"{epochs:,.2f} passes over the data"
     )
+    devices, processes = jax.devices(), jax.process_count()
+    among = f" in {processes} processes" if processes > 1 else ""
+    print(f"Devices  {len(devices)} x {devices[0].device_kind}{among}")
     print(f"Metrics  {workdir.path / METRICS_FILE}")
     if tokens <= settings.seq_len:
         print("Note     The text is shorter than one sequence, and repeats to fill it.")
@@ -104,14 +114,18 @@ def _introduce(
 
 
 def _take_steps(
-    engine: jinfinity.Engine, batches: Any, settings: Settings, workdir: Workdir, signals: Sized
-) -> int:
-    """Trains until the last step or a signal, and returns the steps taken."""
+    engine: jinfinity.Engine,
+    batches: Any,
+    settings: Settings,
+    workdir: Workdir,
+    signals: Sequence[int],
+) -> tuple[int, int]:
+    """Trains until the last step or a signal. Returns the steps taken, and the signal or 0."""
     tokens = settings.batch_size * settings.seq_len
     with show_progress(settings.steps) as show:
         for step in range(1, settings.steps + 1):
             began = time.perf_counter()
-            result = engine.step(batches[step - 1])
+            result = engine.step(cluster.own_rows(batches[step - 1]))
             loss = float(result.loss)
             grad_norm = None if result.grad_norm is None else float(result.grad_norm)
             seconds, stats = time.perf_counter() - began, engine.stats()
@@ -135,6 +149,6 @@ def _take_steps(
                     "so no weights were written. "
                     f"Lower learning_rate from {settings.learning_rate}."
                 )
-            if signals:
+            if signal := cluster.first_signal(signals):
                 break
-    return step
+    return step, signal

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,23 +16,29 @@ class Budgets(NamedTuple):
     host_memory: int
 
 
-def budgets(config: Config, device: Any) -> Budgets:
-    """What is detected leaves room for the runtime, the data loader and the system."""
+def budgets(config: Config, devices: Sequence[Any], neighbours: int = 1) -> Budgets:
+    """What is detected leaves room for the runtime, the data loader and the system.
+
+    Args:
+        devices: Those of this process.
+        neighbours: The processes on this host, this one included.
+    """
+    platform = devices[0].platform
     if config.device_memory is not None:
         device_memory = parse_size(config.device_memory, "device_memory")
-    elif device.platform == "cpu":
-        device_memory = host_limit() * 35 // 100
-    elif limit := (device.memory_stats() or {}).get("bytes_limit"):
+    elif platform == "cpu":
+        device_memory = host_limit() * 35 // 100 // (neighbours * len(devices))
+    elif limit := min((x.memory_stats() or {}).get("bytes_limit", 0) for x in devices):
         device_memory = limit * 90 // 100
     else:
-        raise Error(f"{device} does not report its memory. Set device_memory.")
-    return Budgets(device_memory, host_budget(config, device))
+        raise Error(f"{devices[0]} does not report its memory. Set device_memory.")
+    return Budgets(device_memory, host_budget(config, platform, neighbours))
 
 
-def host_budget(config: Config, device: Any) -> int:
+def host_budget(config: Config, platform: str, neighbours: int = 1) -> int:
     if config.host_memory is not None:
         return parse_size(config.host_memory, "host_memory")
-    return host_limit() * (35 if device.platform == "cpu" else 70) // 100
+    return host_limit() * (35 if platform == "cpu" else 70) // 100 // neighbours
 
 
 def host_limit(root: Path = Path("/")) -> int:

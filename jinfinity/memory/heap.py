@@ -40,10 +40,10 @@ class Heap:
             self._ceiling = max(_sizes()[1], _OVERHEAD) + nbytes
 
     @contextlib.contextmanager
-    def dispatching(self, scratch_bytes: int, output_bytes: int) -> Iterator[None]:
-        """Surrounds the asynchronous start of a computation that allocates this much."""
+    def dispatching(self, scratch_bytes: int, output_bytes: int, devices: int) -> Iterator[None]:
+        """Surrounds the asynchronous start of a computation that allocates this much on each."""
         if self._libc is not None:
-            self._make_room(self._libc, scratch_bytes + output_bytes)
+            self._make_room(self._libc, devices * (scratch_bytes + output_bytes))
         if self._libc is None or scratch_bytes < _ALWAYS_MAPPED:
             yield
             return

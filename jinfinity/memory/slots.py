@@ -1,5 +1,6 @@
 """The unit that a tier stores: several boxes packed into one run of bytes."""
 
+import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -7,7 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jinfinity.config import Tier
-from jinfinity.layout import Window, extents, volume
+from jinfinity.layout import Shape, Window, extents
+from jinfinity.sharding import Form
 from jinfinity.sizes import MiB
 
 PAGE = 4096
@@ -21,13 +23,26 @@ _ALIGNMENT = 64
 
 
 class Entry(NamedTuple):
+    """A window in a slot.
+
+    Attributes:
+        form: Wherever it is but in the device tier.
+        rest: In the device tier, where the ZeRO stage may replicate it.
+    """
+
     window: Window
     dtype: Any
-    offset: int
+    form: Form
+    rest: Form
+    offset: int = 0
 
-    @property
-    def nbytes(self) -> int:
-        return volume(self.window.box) * int(self.dtype.itemsize)
+    @classmethod
+    def plain(cls, window: Window, dtype: Any, sharding: Any = None) -> "Entry":
+        form = Form(extents(window.box), extents(window.box), sharding)
+        return cls(window, np.dtype(dtype), form, form)
+
+    def size(self, shape: Shape) -> int:
+        return math.prod(shape) * int(self.dtype.itemsize)
 
 
 @dataclass(frozen=True)
@@ -36,13 +51,15 @@ class Slot:
 
     Attributes:
         nbytes: Its size in host memory and on disk: whole pages for each of its `files`.
-        payload: Its size on the device, where each entry is an array of its own.
+        payload: Its size on each device, where each entry is an array of its own.
+        resting: The same in the device tier.
     """
 
     name: str
     entries: tuple[Entry, ...] = field(repr=False)
     nbytes: int
     payload: int
+    resting: int
     files: int
 
     def __hash__(self) -> int:
@@ -51,29 +68,33 @@ class Slot:
     def __str__(self) -> str:
         return self.name
 
+    @property
+    def is_spread(self) -> bool:
+        """Whether it is for several devices."""
+        return self.entries[0].form.sharding is not None
+
+    def size_in(self, tier: Tier) -> int:
+        return self.resting if tier == "device" else self.nbytes
+
     def views(self, memory: np.ndarray) -> list[np.ndarray]:
         """Its entries as arrays that share the bytes in `memory`."""
-        return [
-            np.ndarray(extents(entry.window.box), entry.dtype, memory, entry.offset)
-            for entry in self.entries
-        ]
+        return [np.ndarray(x.form.host_shape, x.dtype, memory, x.offset) for x in self.entries]
 
 
-def pack(name: str, boxes: Iterable[tuple[Window, Any]]) -> Slot:
-    """A slot for windows of the given dtypes."""
-    entries, end = [], 0
-    for window, dtype in boxes:
-        entries.append(Entry(window, dtype, round_up(end, _ALIGNMENT)))
-        end = entries[-1].offset + entries[-1].nbytes
+def pack(name: str, entries: Iterable[Entry]) -> Slot:
+    packed, end = [], 0
+    for entry in entries:
+        packed.append(entry._replace(offset=round_up(end, _ALIGNMENT)))
+        end = packed[-1].offset + entry.size(entry.form.host_shape)
     files = max(-(-end // FILE_BYTES), 1)
-    payload = sum(entry.nbytes for entry in entries)
-    return Slot(name, tuple(entries), round_up(max(end, 1), files * PAGE), payload, files)
+    payload = sum(entry.size(entry.form.shard) for entry in packed)
+    resting = sum(entry.size(entry.rest.shard) for entry in packed)
+    return Slot(name, tuple(packed), round_up(max(end, 1), files * PAGE), payload, resting, files)
 
 
 def stored_bytes(tiers: Mapping[Slot, Tier], tier: Tier) -> int:
     """What the slots in one tier take there."""
-    slots = (slot for slot, where in tiers.items() if where == tier)
-    return sum(slot.payload if tier == "device" else slot.nbytes for slot in slots)
+    return sum(slot.size_in(tier) for slot, where in tiers.items() if where == tier)
 
 
 def round_up(count: int, multiple: int) -> int:

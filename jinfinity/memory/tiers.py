@@ -1,14 +1,15 @@
 """Holds every slot in its tier, and the pool of buffers through which the disk is reached."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from jinfinity.config import Tier
-from jinfinity.layout import Box, blocks, extents, intersect, slices, volume, within
+from jinfinity.layout import Box, blocks, extents, intersect, outside, slices, volume, within
 from jinfinity.memory import device as transfers
+from jinfinity.memory.device import Links
 from jinfinity.memory.host import allocate
 from jinfinity.memory.nvme import Nvme
 from jinfinity.memory.slots import FILE_BYTES, PAGE, Entry, Slot, round_up, stored_bytes
@@ -19,10 +20,10 @@ Source = Callable[[Entry, Box], Any]
 
 
 class Tiers:
-    """The three tiers. While anything runs, use only `arrays`, `memory`, `pool` and `nvme`."""
+    """The three tiers. Nothing may run while slots are arranged, filled, read or cleared."""
 
-    def __init__(self, device: Any, nvme_dir: Path | None, nvme_io: str) -> None:
-        self.device = device
+    def __init__(self, devices: Sequence[Any], nvme_dir: Path | None, nvme_io: str) -> None:
+        self.links = Links(devices)
         self.tiers: dict[Slot, Tier] = {}
         self.arrays: dict[Slot, list[Any]] = {}
         """For a slot on the device or the host, an array for each entry."""
@@ -61,35 +62,50 @@ class Tiers:
         for slot, tier in wanted.items():
             if slot not in self.tiers:
                 self._create(slot, tier)
+        for memory in (self.pool, *self._memory.values()):
+            self.links.register(memory)
 
     def fill(self, slot: Slot, source: Source) -> None:
         """Gives a slot its first contents, asking `source` for a few megabytes at a time."""
         memory = self._memory[slot] if slot in self._memory else allocate(slot.nbytes)
         for entry, view in zip(slot.entries, slot.views(memory), strict=True):
-            for box in blocks(entry.window.box, FILE_BYTES // entry.dtype.itemsize):
-                # A weight too large for float16 becomes infinite, as it does in JAX.
-                with np.errstate(over="ignore"):
-                    view[slices(within(box, entry.window.box))] = np.asarray(source(entry, box))
+            for piece, target in entry.form.unpadded(view):
+                for box in blocks(piece, FILE_BYTES // entry.dtype.itemsize) if target.size else ():
+                    block = np.asarray(source(entry, outside(box, entry.window.box)))
+                    # A weight too large for float16 becomes infinite, as it does in JAX.
+                    with np.errstate(over="ignore"):
+                        target[slices(within(box, piece))] = block
         self._store(slot, memory)
 
-    def read(self, slot: Slot, index: int, box: Box, into: np.ndarray) -> None:
-        """Copies a box of one entry, counted from the entry's corner."""
-        tier, entry = self.tiers[slot], slot.entries[index]
-        if tier != "nvme":
-            array = self.arrays[slot][index]
-            into[...] = (transfers.view(array) if tier == "device" else array)[slices(box)]
-            return
-        shape, itemsize = extents(entry.window.box), entry.dtype.itemsize
-        rows = (*box[:1], *((0, size) for size in shape[1:]))
-        for block in blocks(rows, FILE_BYTES // itemsize):
-            if (common := intersect(block, box)) is None:
+    def read(self, slot: Slot, index: int, box: Box, into: np.ndarray) -> int:
+        """Copies what this process has of a box of one entry, counted from the entry's corner.
+
+        Returns the number of elements.
+        """
+        tier, entry, count = self.tiers[slot], slot.entries[index], 0
+        for position, piece in enumerate(entry.form.pieces):
+            if (common := intersect(piece, box)) is None:
                 continue
-            corner = np.ravel_multi_index([start for start, _ in block], shape) if shape else 0
-            first, skip = divmod(entry.offset + int(corner) * itemsize, PAGE)
-            memory = allocate(round_up(skip + volume(block) * itemsize, PAGE))
-            self.nvme.read(slot, memory, first * PAGE)
-            stored: np.ndarray = np.ndarray(extents(block), entry.dtype, memory, skip)
-            into[slices(within(common, box))] = stored[slices(within(common, block))]
+            # The ellipsis keeps the target a view even when the array is a scalar.
+            where: Any = (*slices(within(common, box)), ...)
+            if tier == "device":
+                transfers.read(self.arrays[slot][index], common, into[where])
+            elif tier == "host":
+                shard = entry.form.shards(self.arrays[slot][index])[position]
+                into[where] = shard[slices(within(common, piece))]
+            else:
+                offset = entry.offset + position * entry.size(entry.form.shard)
+                self._read_from_disk(slot, entry, offset, within(common, piece), into[where])
+            count += volume(common)
+        return count
+
+    def download(self, slot: Slot, arrays: Sequence[Any], views: Sequence[np.ndarray]) -> None:
+        """Copies a slot from the device tier."""
+        for entry, array, view in zip(slot.entries, arrays, views, strict=True):
+            if entry.form.padded != entry.form.shape:
+                view.fill(0)
+            for piece, target in entry.form.unpadded(view):
+                transfers.read(array, piece, target)
 
     def clear(self) -> None:
         """Gives back all memory and removes the swap files."""
@@ -100,6 +116,22 @@ class Tiers:
         if self._nvme is not None:
             self._nvme.close()
             self._nvme = None
+
+    def _read_from_disk(
+        self, slot: Slot, entry: Entry, offset: int, box: Box, into: np.ndarray
+    ) -> None:
+        """Copies a box of the shard that starts at `offset`."""
+        shape, itemsize = entry.form.shard, entry.dtype.itemsize
+        rows = (*box[:1], *((0, size) for size in shape[1:]))
+        for block in blocks(rows, FILE_BYTES // itemsize):
+            if (common := intersect(block, box)) is None:
+                continue
+            corner = np.ravel_multi_index([start for start, _ in block], shape) if shape else 0
+            first, skip = divmod(offset + int(corner) * itemsize, PAGE)
+            memory = allocate(round_up(skip + volume(block) * itemsize, PAGE))
+            self.nvme.read(slot, memory, first * PAGE)
+            stored: np.ndarray = np.ndarray(extents(block), entry.dtype, memory, skip)
+            into[slices(within(common, box))] = stored[slices(within(common, block))]
 
     def _create(self, slot: Slot, tier: Tier) -> None:
         if tier == "nvme":
@@ -122,7 +154,9 @@ class Tiers:
             self.nvme.write(slot, memory)
         elif self.tiers[slot] == "device":
             # Nothing else holds `memory`, so the device may keep it.
-            self.arrays[slot] = transfers.lend(slot.views(memory), self.device)
+            arrays = self.links.lend(slot.views(memory), [entry.form for entry in slot.entries])
+            forms = (entry.rest for entry in slot.entries)
+            self.arrays[slot] = list(map(transfers.converted, arrays, forms))
         else:
             self._memory[slot], self.arrays[slot] = memory, slot.views(memory)
 
@@ -130,9 +164,8 @@ class Tiers:
         memory = self._memory[slot] if slot in self._memory else allocate(slot.nbytes)
         if self.tiers[slot] == "nvme":
             self.nvme.read(slot, memory)
-        elif self.tiers[slot] == "device":
-            for view, array in zip(slot.views(memory), self.arrays[slot], strict=False):
-                view[...] = transfers.view(array)
+        elif self.tiers[slot] == "device" and self.arrays[slot]:
+            self.download(slot, self.arrays[slot], slot.views(memory))
         self._drop(slot)
         self._create(slot, target)
         self._store(slot, memory)

@@ -60,3 +60,9 @@ def write_folder(
         raise safetensors.unwritable(folder, error) from error
     finally:
         shutil.rmtree(partial, ignore_errors=True)
+
+
+def read_along(params: Any) -> None:
+    """Reads what `write_folder` does, for a process that holds shards of what another writes."""
+    for _ in safetensors.read_blocks(named_leaves(params)):
+        pass

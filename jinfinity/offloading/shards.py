@@ -12,6 +12,7 @@ from jax.experimental.buffer_callback import buffer_callback
 from jax.sharding import AbstractMesh, PartitionSpec
 
 from jinfinity.layout import Shape
+from jinfinity.sharding import axes_of
 
 Callback = Callable[[np.ndarray, list[np.ndarray], list[np.ndarray]], None]
 """Takes the token with the shard's number appended, and the inputs. Fills the outputs."""
@@ -25,7 +26,7 @@ class Divided(NamedTuple):
     spec: PartitionSpec = PartitionSpec()
 
     def shard(self, mesh: AbstractMesh) -> jax.ShapeDtypeStruct:
-        axes = _axes(self.spec, len(self.shape))
+        axes = axes_of(self.spec, len(self.shape))
         parts = (math.prod(mesh.shape[name] for name in names) for names in axes)
         shape = tuple(size // count for size, count in zip(self.shape, parts, strict=True))
         return jax.ShapeDtypeStruct(shape, self.dtype)
@@ -35,7 +36,7 @@ def divide(shape: Shape, dtype: Any, mesh: AbstractMesh, known: PartitionSpec | 
     """Extends the `known` division to every axis of the mesh that it can, so no shard repeats."""
     free = [name for name in mesh.axis_names if name not in mesh.manual_axes]
     axes = [
-        [x for x in names if x in free] for names in _axes(known or PartitionSpec(), len(shape))
+        [x for x in names if x in free] for names in axes_of(known or PartitionSpec(), len(shape))
     ]
     if any(
         size % math.prod(mesh.shape[x] for x in names)
@@ -47,11 +48,6 @@ def divide(shape: Shape, dtype: Any, mesh: AbstractMesh, known: PartitionSpec | 
         if fitting := [axis for axis, size in enumerate(left) if size % mesh.shape[name] == 0]:
             axes[fitting[0]].append(name)
     return Divided(shape, dtype, PartitionSpec(*map(tuple, axes)))
-
-
-def _axes(spec: PartitionSpec, rank: int) -> list[tuple[Any, ...]]:
-    entries = [*spec, *[None] * rank][:rank]
-    return [() if x is None else x if isinstance(x, tuple) else (x,) for x in entries]
 
 
 def call_host(

@@ -12,7 +12,7 @@ from jinfinity.errors import BudgetError
 from jinfinity.layout import Window
 from jinfinity.memory.host import allocate
 from jinfinity.memory.nvme import Nvme
-from jinfinity.memory.slots import FILE_BYTES, PAGE, Slot, pack, round_up
+from jinfinity.memory.slots import FILE_BYTES, PAGE, Entry, Slot, pack, round_up
 from jinfinity.memory.swap import check_free, check_nvme_dir
 from jinfinity.sizes import format_size
 
@@ -113,7 +113,7 @@ class Shelves:
 
     def _add_slot(self, windows: Sequence[Window], transit_bytes: int) -> Slot:
         self._count += 1
-        slot = pack(f"state-{self._count}", [(window, np.dtype(np.uint8)) for window in windows])
+        slot = pack(f"state-{self._count}", [Entry.plain(window, np.uint8) for window in windows])
         fits = slot.nbytes + transit_bytes <= self._room
         if self._has_disk and not (fits and self._config.optimizer_tier == "auto"):
             self._add_on_disk(slot)

@@ -94,7 +94,7 @@ def offload(
 class _Transformation(abc.ABC):
     def __init__(self, optimizer: optax.GradientTransformation, config: Config) -> None:
         self._optimizer, self._config = optimizer, config
-        self._host_memory = host_budget(config, jax.local_devices()[0])
+        self._host_memory = host_budget(config, jax.local_devices()[0].platform)
         self._bucket_bytes = _BUCKET_BYTES
         if config.device_memory is not None:
             room = parse_size(config.device_memory, "device_memory") // 16

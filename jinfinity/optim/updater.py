@@ -2,15 +2,17 @@
 
 import functools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from jinfinity.layout import Window
+from jinfinity.memory.slots import Slot
 from jinfinity.optim import native
 from jinfinity.optim.scaling import LossScale
+from jinfinity.peers import Peers
 from jinfinity.planning.chunks import Chunk
 from jinfinity.planning.tasks import Task, tasks
 from jinfinity.program.kernels import Kernels
@@ -43,7 +45,9 @@ class Updater:
         shared_state: Sequence[np.ndarray],
         kernels: Kernels,
         loss_scale: LossScale | None,
+        peers: Peers,
     ) -> None:
+        self._peers = peers
         self._program, self._kernels, self._loss_scale = program, kernels, loss_scale
         self.shared_state = list(shared_state)
         self.gradient_norm: np.float32 | None = None
@@ -60,7 +64,7 @@ class Updater:
         """Computes a pass's scalars. The last pass's also advance the shared state by a step."""
         scale = self._loss_scale.value if self._loss_scale else 1
         self._unscale[pass_] = self._unscale[pass_ - 1] if pass_ else np.float32(1 / scale)
-        totals = [self._total(x) if x.pass_ < pass_ else 0 for x in self._measures]
+        totals = self._totals(pass_)
         if pass_ == 1:
             self._judge(totals)
         if not is_last and not any(x.formula.scalars for x in self._measures if x.pass_ == pass_):
@@ -74,9 +78,16 @@ class Updater:
         if is_applied:
             self.shared_state = list(map(np.array, results[:count]))
 
-    def run(self, group: Mapping[Chunk, Arrays], pass_: int, on_device: bool) -> None:
-        """Measures or updates. Host arrays change in place, and device arrays in their lists."""
-        for task in tasks(list(group), self._program, pass_):
+    def run(
+        self, group: Mapping[Chunk, Arrays], pass_: int, resting: Collection[Slot] | None
+    ) -> None:
+        """Measures or updates. Host arrays change in place, and device arrays in their lists.
+
+        Args:
+            resting: On the device, the slots that are in its tier. On the host, None.
+        """
+        on_device = resting is not None
+        for task in tasks(list(group), self._program, pass_, resting):
             windows = [(group[chunk], i, chunk.state_spans[i]) for chunk, i in task.windows]
             arrays = Arrays(
                 [held.gradient[i] for held, i, _ in windows],
@@ -116,11 +127,19 @@ class Updater:
         if not task.kernel.formula.reads_state:
             arrays = Arrays(arrays.gradient, [], [], [])
         if on_device:
-            return [self._call(task, arrays, pass_).item()]
+            total = self._call(task, arrays, pass_).item()
+            return [total] if self._peers.is_first else []
+        chunk, position = task.windows[0]
+        form, parts = chunk.gradient.entries[position].form, [arrays]
+        if form.sharding:
+            # Neither padding nor what another process counts may enter a reduction.
+            pieces = [[[x for _, x in form.unpadded(array)] for array in xs] for xs in arrays]
+            counted = (i for i, is_counted in enumerate(form.counted) if is_counted)
+            parts = [Arrays(*([x[i] for x in xs] for xs in pieces)) for i in counted]
         if task.measure.is_norm and self._program.init.inputs[task.leaf].dtype == np.float32:
             unscale = float(self._unscale[pass_])
-            return [native.sum_of_squares(x) * unscale**2 for x in arrays.gradient]
-        blocks = (jax.device_put(block, self._cpu) for block in _blocks(task, arrays))
+            return [native.sum_of_squares(x) * unscale**2 for part in parts for x in part.gradient]
+        blocks = (jax.device_put(x, self._cpu) for part in parts for x in _blocks(task, part))
         return [self._call(task, block, pass_).item() for block in blocks]
 
     def _call(self, task: Task, arrays: Arrays, pass_: int) -> Any:
@@ -142,14 +161,30 @@ class Updater:
                 self.skipped = not math.isfinite(total)
                 self._loss_scale.record(overflowed=self.skipped)
 
-    def _total(self, measure: Measure) -> Any:
-        """Combines in double precision and in the order of the windows, not of their arrival."""
-        partials = self._partials[measure.index]
-        values = [value for window in sorted(partials) for value in partials[window]]
-        # A leaf with no elements has no windows.
-        values = values or [{"max": -np.inf, "min": np.inf, "all": True}.get(measure.reduction, 0)]
-        with np.errstate(all="ignore"):
-            return getattr(np, measure.reduction)(values)
+    def _totals(self, pass_: int) -> list[Any]:
+        """The measures of the passes before, and 0 for the others.
+
+        They are combined in double precision, by window and then by process, and not as they came.
+        """
+        if not any(measure.pass_ < pass_ for measure in self._measures):
+            return [0] * len(self._measures)
+        own = [
+            _combined(measure, [x for window in sorted(partials) for x in partials[window]])
+            if measure.pass_ < pass_
+            else 0
+            for measure, partials in zip(self._measures, self._partials, strict=True)
+        ]
+        texts = self._peers.share("measures", np.array(own, np.complex128).tobytes().hex())
+        rows = np.array([np.frombuffer(bytes.fromhex(text), np.complex128) for text in texts])
+        columns = (column if column.imag.any() else column.real for column in rows.T)
+        return list(map(_combined, self._measures, columns))
+
+
+def _combined(measure: Measure, values: Any) -> Any:
+    if not len(values):
+        return {"max": -np.inf, "min": np.inf, "all": True}.get(measure.reduction, 0)
+    with np.errstate(all="ignore"):
+        return getattr(np, measure.reduction)(values)
 
 
 def _blocks(task: Task, arrays: Arrays) -> Iterator[Arrays]:

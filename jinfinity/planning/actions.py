@@ -15,6 +15,9 @@ from jinfinity.program.routines import Routine
 
 Lane = Literal["read", "write", "put", "get", "compute", "update"]
 
+RUNS = "runs"
+"""Written by what must keep its order: the user's callbacks, and collectives on every process."""
+
 
 @dataclass(frozen=True, eq=False)
 class Buffer:
@@ -111,7 +114,7 @@ class Write(Copy):
 
 
 class Put(Copy):
-    """From the host to the device."""
+    """From the host to the devices, each of which gets only its shard."""
 
     lane = "put"
 
@@ -147,13 +150,18 @@ class Get(Collect):
 
 
 class Keep(Collect):
-    """Within the device."""
+    """Within the devices, into the form that the target has."""
 
     lane = "compute"
 
     @property
+    def writes(self) -> Sequence[Hashable]:
+        return (self.target, RUNS) if self.slot.is_spread else (self.target,)
+
+    @property
     def scratch_bytes(self) -> int:
-        return max(entry.nbytes for entry in self.slot.entries) if self.adds else 0
+        copies = self.adds + (self.slot.resting > self.slot.payload)
+        return copies * max(entry.size(entry.rest.shard) for entry in self.slot.entries)
 
 
 @dataclass(frozen=True, eq=False)
@@ -170,8 +178,7 @@ class Run(Action):
 
     @property
     def writes(self) -> Sequence[Hashable]:
-        # Runs keep their order, for the sake of the user's callbacks.
-        return (*self.outputs, "runs")
+        return (*self.outputs, RUNS)
 
     @property
     def scratch_bytes(self) -> int:
@@ -209,6 +216,10 @@ class Optimize(Action):
     def scratch_bytes(self) -> int:
         return self.scratch() if self.on_device else 0
 
+    @property
+    def _order(self) -> Sequence[Hashable]:
+        return (RUNS,) if self.on_device and self.group[0].chunk.weights.is_spread else ()
+
     def __str__(self) -> str:
         return f"{type(self).__name__.lower()} {', '.join(str(x.chunk) for x in self.group)}"
 
@@ -223,7 +234,7 @@ class Measure(Optimize):
 
     @property
     def writes(self) -> Sequence[Hashable]:
-        return [x.chunk for x in self.group]
+        return (*(x.chunk for x in self.group), *self._order)
 
 
 class Update(Optimize):
@@ -235,7 +246,8 @@ class Update(Optimize):
 
     @property
     def writes(self) -> Sequence[Hashable]:
-        return [place for x in self.group for place in (x.masters, x.state, x.copy) if place]
+        places = (place for x in self.group for place in (x.masters, x.state, x.copy) if place)
+        return (*places, *self._order)
 
 
 @dataclass(frozen=True, eq=False)
@@ -274,7 +286,7 @@ class Return(Action):
 
     @property
     def reads(self) -> Sequence[Hashable]:
-        return (*(ref.place for ref in self.results), "runs", *self.after)
+        return (*(ref.place for ref in self.results), RUNS, *self.after)
 
     def __str__(self) -> str:
         return "return"
@@ -299,6 +311,10 @@ class Schedule:
 
     actions: tuple[Action, ...]
     inputs: tuple[Register, ...]
+
+    @functools.cached_property
+    def has_collectives(self) -> bool:
+        return any(RUNS in action.writes for action in self.actions)
 
     def device_bytes(self, *, scratch: bool = True) -> list[int]:
         """What it needs when run in order: up to and in each run, and last, after the runs.

@@ -5,11 +5,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from jinfinity.layout import Grid, Window, volume, whole
-from jinfinity.memory.slots import Slot, pack
+from jax.sharding import PartitionSpec
+
+from jinfinity.layout import Grid, Window, extents, volume, whole
+from jinfinity.memory.slots import Entry, Slot, pack
 from jinfinity.program.calls import Program
 from jinfinity.program.graph import Value
 from jinfinity.program.optimizer import LeafUpdate, OptimizerProgram
+from jinfinity.sharding import Form, Spread
 
 _FROZEN = LeafUpdate((), None, None, (), None)
 
@@ -28,6 +31,30 @@ class Training:
     is_delayed: bool
 
 
+@dataclass(frozen=True)
+class Division:
+    """How state is divided among devices.
+
+    Attributes:
+        specs: For each leaf, how the model itself divides it.
+    """
+
+    spread: Spread
+    specs: Sequence[PartitionSpec]
+    zero_stage: int
+
+    def forms(self, window: Window) -> tuple[Form, Form]:
+        """A window as stages compute on it, and sharded."""
+        return self.spread.forms(extents(window.box), self.specs[window.leaf])
+
+    def entry(self, window: Window, dtype: Any, spec: PartitionSpec, sharded_from: int) -> Entry:
+        """For a kind of slot that the device tier shards from this ZeRO stage on."""
+        computed, sharded = self.spread.forms(extents(window.box), spec)
+        return Entry(
+            window, dtype, sharded, sharded if self.zero_stage >= sharded_from else computed
+        )
+
+
 @dataclass(frozen=True, eq=False)
 class Chunk:
     """Windows that the same stages use and that the optimizer treats alike.
@@ -40,6 +67,7 @@ class Chunk:
             numbered after the leaves of the weights. A whole leaf's first window has all its state.
         state_spans: The entries of `state` for each window.
         is_updated: False if it is frozen.
+        needs_mesh: Whether it has a whole leaf of which a host may hold only shards.
         measures: For each pass that measures it, whether that reads more than its gradient.
     """
 
@@ -51,6 +79,7 @@ class Chunk:
     state: Slot | None
     state_spans: tuple[slice, ...]
     is_updated: bool
+    needs_mesh: bool
     measures: dict[int, bool]
 
     @property
@@ -88,7 +117,11 @@ class Layout:
 
 
 def lay_out(
-    program: Program, leaves: Sequence[Value], training: Training | None, limit: int
+    program: Program,
+    leaves: Sequence[Value],
+    training: Training | None,
+    division: Division,
+    limit: int,
 ) -> Layout:
     """Chunks of at most `limit` bytes of weights, or of one window, in the order of first use."""
     stages: dict[Window, set[int]] = defaultdict(set)
@@ -96,7 +129,7 @@ def lay_out(
         for window in program.windows_of(visit):
             stages[window].add(visit.stage)
     cells = (Window(leaf, box) for leaf, grid in enumerate(program.grids) for box in grid.cells())
-    packer = _Packer(leaves, training)
+    packer = _Packer(leaves, training, division)
 
     packs: list[list[Window]] = []
     filling: dict[object, tuple[list[Window], int]] = {}
@@ -121,18 +154,22 @@ def lay_out(
 
 
 class _Packer:
-    def __init__(self, leaves: Sequence[Value], training: Training | None) -> None:
-        self._leaves, self._training = leaves, training
+    def __init__(
+        self, leaves: Sequence[Value], training: Training | None, division: Division
+    ) -> None:
+        self._leaves, self._training, self._division = leaves, training, division
         self._updates = training.optimizer.leaves if training else [_FROZEN] * len(leaves)
-        self.masters = training.masters if training else [leaf.dtype for leaf in leaves]
+        self._computed = [leaf.dtype for leaf in leaves]
+        self.masters = training.masters if training else self._computed
 
-    def treatment(self, window: Window) -> tuple[bool, bool, tuple[tuple[int, bool], ...]]:
-        """Whether it is updated, whether it has a master, and its measures."""
+    def treatment(self, window: Window) -> tuple[bool, bool, bool, tuple[tuple[int, bool], ...]]:
+        """Whether it is updated, needs the mesh and has a master, and its measures."""
         update, measures = self._updates[window.leaf], defaultdict[int, bool](bool)
         for measure in update.measures:
             measures[measure.pass_] |= measure.formula.reads_state
         has_master = self.masters[window.leaf] != self._leaves[window.leaf].dtype
-        return update.formula is not None, has_master, tuple(sorted(measures.items()))
+        needs_mesh = bool(update.whole_for) and self._division.spread.count > 1
+        return update.formula is not None, needs_mesh, has_master, tuple(sorted(measures.items()))
 
     def split_leaf(self, window: Window) -> int | None:
         """Its leaf, if that is updated whole and has other windows too."""
@@ -140,13 +177,19 @@ class _Packer:
         return window.leaf if is_part and self._updates[window.leaf].whole_for else None
 
     def chunk(self, index: int, windows: Sequence[Window]) -> Chunk:
-        is_updated, has_master, measures = self.treatment(windows[0])
-        boxes = [(window, self._leaves[window.leaf].dtype) for window in windows]
-        weights = masters = pack(f"weights-{index}", boxes)
-        if has_master:
-            masters = pack(f"masters-{index}", [(x, self.masters[x.leaf]) for x in windows])
+        is_updated, needs_mesh, has_master, measures = self.treatment(windows[0])
         is_delayed = is_updated and self._training and self._training.is_delayed
-        state: list[tuple[Window, Any]] = []
+        computed, division = self._computed, self._division
+
+        def slot(name: str, dtypes: Sequence[Any], sharded_from: int) -> Slot:
+            entries = (
+                division.entry(x, dtypes[x.leaf], division.specs[x.leaf], sharded_from)
+                for x in windows
+            )
+            return pack(f"{name}-{index}", entries)
+
+        weights = slot("weights", computed, 1 if is_delayed else 3)
+        state: list[Entry] = []
         spans = []
         for window in windows:
             start = len(state)
@@ -155,19 +198,25 @@ class _Packer:
         return Chunk(
             f"chunk-{index}",
             weights,
-            masters,
-            pack(f"stale-{index}", boxes) if is_delayed else None,
-            pack(f"gradient-{index}", boxes),
+            slot("masters", self.masters, 1) if has_master else weights,
+            slot("stale", computed, 3) if is_delayed else None,
+            slot("gradient", computed, 2),
             pack(f"state-{index}", state) if state else None,
             tuple(spans),
             is_updated,
+            needs_mesh,
             dict(measures),
         )
 
-    def _state(self, window: Window) -> Iterator[tuple[Window, Any]]:
-        update = self._updates[window.leaf]
+    def _state(self, window: Window) -> Iterator[Entry]:
+        update, shape = self._updates[window.leaf], self._leaves[window.leaf].shape
         if self._training and not (update.whole_for and any(start for start, _ in window.box)):
             for index in update.state:
                 value = self._training.optimizer.init.outputs[index]
                 box = whole(value.shape) if update.whole_for else window.box
-                yield Window(len(self._leaves) + index, box), value.dtype
+                spec = (
+                    self._division.specs[window.leaf] if value.shape == shape else PartitionSpec()
+                )
+                yield self._division.entry(
+                    Window(len(self._leaves) + index, box), value.dtype, spec, 1
+                )

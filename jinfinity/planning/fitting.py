@@ -8,16 +8,19 @@ import contextlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from jax.sharding import Sharding
+
 from jinfinity.config import Config
 from jinfinity.errors import BudgetError
 from jinfinity.memory.budgets import Budgets
-from jinfinity.planning.chunks import Layout, Training, lay_out
+from jinfinity.planning.chunks import Division, Layout, Training, lay_out
 from jinfinity.planning.misses import Miss, diagnose, explain, finer_tiles_may_help
 from jinfinity.planning.placement import Placed, ShortfallError, place
 from jinfinity.planning.work import Placement, Work
 from jinfinity.program import stages
 from jinfinity.program.calls import Program
 from jinfinity.program.cutting import cut
+from jinfinity.program.distribution import scattered, sharded
 from jinfinity.program.graph import Graph, Value, uncollected
 from jinfinity.program.microbatches import repeated
 from jinfinity.program.routines import Routines, start_compiling
@@ -38,6 +41,7 @@ class Request:
     Attributes:
         model: Its first inputs are the weights.
         names: Of the weights' leaves.
+        shardings: Of the program's inputs.
         shared: For each other input, whether all micro-batches get the same one.
         layout: The layout of existing state, which the plan must keep.
         placement: Where that state is.
@@ -45,6 +49,8 @@ class Request:
 
     model: Graph
     names: Sequence[str]
+    division: Division
+    shardings: Sequence[Sharding]
     shared: Sequence[bool] = ()
     layout: Layout | None = None
     placement: Placement | None = None
@@ -71,7 +77,7 @@ class Fitter:
         """Starts compiling the likeliest stages, for a caller with an optimizer still to trace."""
         # With a leaf that will turn out to be frozen, the loss may have no derivative.
         with contextlib.suppress(Exception):
-            program = self._program(self._first_limit(budgets), budgets.device_memory, self._floats)
+            program = self._program(*self._first_limits(budgets), self._floats)
             start_compiling(call.routine for call in program.calls())
 
     @uncollected()
@@ -90,12 +96,14 @@ class Fitter:
             outcome = self._attempt(enough, training)
         raise BudgetError(explain(first, budgets, enough, self._config, self._request.names))
 
-    def _first_limit(self, budgets: Budgets) -> int:
+    def _first_limits(self, budgets: Budgets) -> tuple[int, int]:
+        """On a stage's weights, and on its bulk, most of which the devices share."""
         limit = max(_power_of_two(min(budgets) // _STAGES_PER_BUDGET), self._finest)
-        return min(limit, _LARGEST_STAGE) if self._weight_bytes > limit else limit
+        limit = min(limit, _LARGEST_STAGE) if self._weight_bytes > limit else limit
+        return limit, budgets.device_memory * self._routines.spread.count
 
     def _attempt(self, budgets: Budgets, training: Training | None) -> Placed | Miss:
-        limit, bulk_limit = self._first_limit(budgets), budgets.device_memory
+        limit, bulk_limit = self._first_limits(budgets)
         closest: dict[str, Miss] = {}
         while True:
             work = self._work(limit, bulk_limit, training)
@@ -121,9 +129,12 @@ class Fitter:
             trainable = frozenset(leaf for leaf in self._floats if updates[leaf].reads_gradient)
         program = self._program(limit, bulk_limit, trainable)
         if id(program) not in self._works:
-            chunk_bytes = min(limit // 2, _CHUNK_BYTES)
-            layout = request.layout or lay_out(program, request.leaves, training, chunk_bytes)
-            self._works[id(program)] = Work(program, layout, training, self._routines.device)
+            # Each process stores only its share of a chunk.
+            size = min(limit // 2, _CHUNK_BYTES * len(self._routines.spread.processes))
+            layout = request.layout or lay_out(
+                program, request.leaves, training, request.division, size
+            )
+            self._works[id(program)] = Work(program, layout, training, self._routines)
         return self._works[id(program)]
 
     def _program(self, limit: int, bulk_limit: int, trainable: frozenset[int] | None) -> Program:
@@ -135,13 +146,17 @@ class Fitter:
         cuts = cut(model, limit, bulk_limit)
         key = (limit, trainable, *(len(stage.ops) for stage in cuts))
         if key not in self._programs:
+            forms, is_spread = request.division.forms, routines.spread.count > 1
             if trainable is None:
                 program = stages.forward(model, cuts, routines)
             else:
                 program = stages.differentiated(model, cuts, routines, trainable)
-                program = (
-                    repeated(program, count, request.shared, routines) if count > 1 else program
-                )
+                if is_spread:
+                    program = scattered(program, forms, routines)
+                if count > 1:
+                    program = repeated(program, count, request.shared, routines)
+            if is_spread:
+                program = sharded(program, request.shardings, forms, routines)
             self._programs[key] = program
         return self._programs[key]
 

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 
 import jax
 
+from jinfinity import compat
 from jinfinity.config import Config
 from jinfinity.memory.budgets import Budgets
 from jinfinity.planning.placement import ShortfallError
 from jinfinity.planning.work import Work
-from jinfinity.program import compat
 from jinfinity.program.cutting import Stage
 from jinfinity.program.graph import Op
 from jinfinity.sizes import format_size

@@ -58,16 +58,24 @@ class Mover:
             self.store(slot, staged)
             self.release(staged)
         elif isinstance(place, Buffer):
-            self.emit((act.Write if self.tiers[slot] == "nvme" else act.Put)(place, slot))
+            self._send(place, slot)
 
     def copy(self, source: Slot, target: Slot) -> None:
         """Gives a slot the contents of another like it."""
         place = self.acquire(source, on_device=False)
-        if self.tiers[target] == "host":
-            self.emit(act.Clone(place, target))
-        else:
-            self.emit((act.Write if self.tiers[target] == "nvme" else act.Put)(place, target))
+        self._send(place, target)
         self.release(place)
+
+    def _send(self, place: Place, slot: Slot) -> None:
+        """From the host to a slot in any tier."""
+        tier = self.tiers[slot]
+        if tier == "device" and any(entry.rest != entry.form for entry in slot.entries):
+            shards = Register(f"{slot}@device", slot.payload)
+            self.emit(act.Put(place, shards))
+            self.emit(act.Keep(_refs(shards, slot), slot, slot))
+            self.release(shards)
+        else:
+            self.emit({"device": act.Put, "host": act.Clone, "nvme": act.Write}[tier](place, slot))
 
 
 def _refs(place: Place, slot: Slot) -> tuple[Ref, ...]:

@@ -6,6 +6,7 @@ activations, weights and optimizer state. The rest goes to disk.
 """
 
 import contextlib
+import hashlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import cast
@@ -14,8 +15,9 @@ import numpy as np
 
 from jinfinity.config import Config, Tier
 from jinfinity.memory.budgets import Budgets
+from jinfinity.memory.device import has_link
 from jinfinity.memory.slots import PAGE, Slot, round_up, stored_bytes
-from jinfinity.planning.actions import Optimize, Schedule
+from jinfinity.planning.actions import Get, Optimize, Run, Schedule
 from jinfinity.planning.chunks import Chunk
 from jinfinity.planning.ring import PoolTooSmallError
 from jinfinity.planning.scheduling import Scheduled, Variant, schedule, variants
@@ -35,7 +37,7 @@ class Placed:
 
     Attributes:
         working_bytes: The device memory for registers and scratch, beside the slots there.
-        scratch_bytes: The host memory that XLA needs to update a whole leaf, beside the pool.
+        scratch_bytes: The host memory that XLA needs for whole leaves and transfers.
     """
 
     work: Work
@@ -47,6 +49,12 @@ class Placed:
 
     def stored(self, tier: Tier) -> int:
         return stored_bytes(self.placement.tiers, tier)
+
+    def fingerprint(self) -> str:
+        """The same in every process that has made the same plan."""
+        slots = [(str(x), x.payload, tier) for x, tier in self.placement.tiers.items()]
+        text = "\n".join(map(str, [*slots, *self.schedules.values()]))
+        return hashlib.sha256(text.encode()).hexdigest()[:12]
 
 
 class ShortfallError(Exception):
@@ -107,25 +115,26 @@ class _Placer:
         kept = set()
         if self._config.activation_tier == "auto":
             # Small ones are not worth a transfer, and short waits hide one worst.
-            waits = self._work.waits
-            for value in sorted(waits, key=lambda x: x.nbytes * sum(b - a for a, b in waits[x])):
+            waits, size_of = self._work.waits, self._work.program.device_bytes
+            for value in sorted(waits, key=lambda x: size_of(x) * sum(b - a for a, b in waits[x])):
                 spans = [use[a + 1 : b + 1] for a, b in waits[value]]
-                if all(span.max() + value.nbytes <= room for span in spans):
+                if all(span.max() + size_of(value) <= room for span in spans):
                     kept.add(self._work.activations[value])
                     for span in spans:
-                        span += value.nbytes
+                        span += size_of(value)
 
         resident, transient = set[Chunk](), 0
         room -= int(use.max())
         for group in () if current else dict.fromkeys(self._work.layout.groups.values()):
             slots = [slot for chunk in group for slot in self._busy_slots(chunk)]
-            size = sum(slot.payload for slot in slots if settings[slot] == "auto")
+            size = sum(slot.resting for slot in slots if settings[slot] == "auto")
             if size > room:
                 continue
             # Its gradient and the update's results are on the device for a moment too.
             passes = self._work.passes[group[0]]
-            moment = sum(chunk.gradient.payload for chunk in group)
-            moment += max((self._work.scratch(group, x, True)() for x in passes), default=0)
+            moment = sum(chunk.gradient.resting for chunk in group)
+            scratches = (self._work.scratch(group, x, frozenset(slots)) for x in passes)
+            moment += max((scratch() for scratch in scratches), default=0)
             if size + max(transient, moment) <= room:
                 resident.update(group)
                 room, transient = room - size, max(transient, moment)
@@ -153,7 +162,9 @@ class _Placer:
                 tiers[slot] = "host"
                 undecided.append(slot)
         updated = {"device": self._chunks, "auto": resident}.get(self._config.optimizer_tier, ())
-        return Placement(tiers, frozenset(updated)), undecided
+        return Placement(
+            tiers, frozenset((*updated, *(x for x in self._chunks if x.needs_mesh)))
+        ), undecided
 
     def _finish(self, draft: tuple[Placement, list[Slot]]) -> Placed:
         placement, undecided = draft
@@ -164,6 +175,10 @@ class _Placer:
 
         passes = (x for x in trials[0].schedule.actions if isinstance(x, Optimize))
         scratch = max((x.scratch() for x in passes if not x.on_device), default=0)
+        if has_link(self._work.spread.local[0]):
+            # What leaves the devices passes through XLA's pinned pool, which grows by doubling.
+            leaving = (x.slot for x in trials[0].schedule.actions if isinstance(x, Get))
+            scratch += 2 * max((slot.nbytes for slot in leaving), default=0)
         host, tiers = self._budgets.host_memory - scratch, placement.tiers
         least = max(trial.pool_bytes for trial in trials)
         if (
@@ -201,10 +216,10 @@ class _Placer:
         stored = stored_bytes(placement.tiers, "device")
         for scratch in (False, True):
             if scratch:
-                start_compiling(call.routine for call in self._work.program.calls())
+                start_compiling(x.routine for x in trials[0].schedule.actions if isinstance(x, Run))
             use = np.max([x.schedule.device_bytes(scratch=scratch) for x in trials], axis=0)
             if (need := stored + int(use.max())) > self._budgets.device_memory:
-                fixed = stored + sum(value.nbytes for value in self._work.fed)
+                fixed = stored + sum(map(self._work.program.device_bytes, self._work.fed))
                 raise ShortfallError("device_memory", need, fixed, int(use.argmax()))
         return use
 
@@ -216,14 +231,14 @@ class _Placer:
 
     def _lookahead(self) -> int:
         """Room for the next visit's weights and activations, and the last one's gradients."""
-        work = self._work
+        work, size_of = self._work, self._work.program.device_bytes
         return max(
             (
                 sum(
                     x.weights.payload for x in work.layout.chunks_of(work.program.windows_of(visit))
                 )
-                + sum(value.nbytes for value in visit.gradients.values())
-                + sum(value.nbytes for value in visit.calls[0].inputs if value in work.waits)
+                + sum(size_of(value) for value in visit.gradients.values())
+                + sum(size_of(value) for value in visit.calls[0].inputs if value in work.waits)
                 for visit in work.program.visits
             ),
             default=0,

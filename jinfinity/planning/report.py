@@ -28,9 +28,9 @@ class Plan:
     """What an engine would do. Print it for the details.
 
     Attributes:
-        device_bytes: The most that a step holds on the device.
-        host_bytes: Host memory: what is stored there, and the buffers.
-        nvme_bytes: The size of the swap files.
+        device_bytes: The most that a step holds on each device.
+        host_bytes: For each process: what is stored on the host, and the buffers.
+        nvme_bytes: The size of each process's swap files.
     """
 
     device_bytes: int
@@ -47,7 +47,7 @@ def report(placed: Placed, budgets: Budgets, names: Sequence[str]) -> Plan:
     table = {label: [0] * len(TIERS) for label in _LABELS.values()}
     for slot, tier in placed.placement.tiers.items():
         row = table[_LABELS[slot.name.partition("-")[0]]]
-        row[TIERS.index(tier)] += slot.payload if tier == "device" else slot.nbytes
+        row[TIERS.index(tier)] += slot.size_in(tier)
     table["working memory"] = [placed.working_bytes, placed.pool_bytes + placed.scratch_bytes, 0]
     totals = table["total"] = [sum(column) for column in zip(*table.values(), strict=True)]
     table["budget"] = list(budgets)

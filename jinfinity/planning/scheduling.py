@@ -7,7 +7,7 @@ next schedule: each just ahead of its chunk's first use or, if they are delayed,
 
 import itertools
 from collections import defaultdict, deque
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -18,7 +18,9 @@ from jinfinity.planning.chunks import Chunk
 from jinfinity.planning.moving import Mover
 from jinfinity.planning.work import Placement, Work
 from jinfinity.program.calls import Call, Visit
+from jinfinity.program.distribution import Gather
 from jinfinity.program.graph import Value
+from jinfinity.program.routines import Routine
 
 _RELATIVE_TIME = {"forward": 1, "backward": 3}
 
@@ -67,11 +69,25 @@ def schedule(work: Work, placement: Placement, pool_bytes: int, variant: Variant
     return Scheduled(Schedule(actions, inputs), writer.ring.peak_bytes)
 
 
+class _Arrival(NamedTuple):
+    """A visit's weights on the devices.
+
+    Attributes:
+        gathers: The windows of which `refs` so far has only shards.
+    """
+
+    places: dict[Chunk, Place]
+    refs: dict[Value, Ref]
+    gathers: dict[Value, Gather]
+    gathered: list[Register]
+
+
 class _Writer(Mover):
     def __init__(self, work: Work, placement: Placement, pool_bytes: int, variant: Variant) -> None:
         super().__init__(placement, pool_bytes)
         self._work, self._on_device, self._is_stale = work, placement.on_device, variant.is_stale
-        self._registers = {value: Register("input", value.nbytes) for value in work.fed}
+        self._size = work.program.device_bytes
+        self._registers = {value: Register("input", self._size(value)) for value in work.fed}
         self.fed = tuple(self._registers.values())
         updated = [chunk for chunk in work.layout.chunks if chunk.is_updated]
         self._behind = set(updated if variant.catches_up else ())
@@ -91,12 +107,21 @@ class _Writer(Mover):
         # Delayed updates are spread evenly, and first come those whose gradient is replaced first.
         due = deque(sorted(work.last_visit, key=work.last_visit.__getitem__))
         times = list(itertools.accumulate(_RELATIVE_TIME[x.phase] for x in work.program.visits))
-        for index, visit in enumerate(work.program.visits):
+        visits, arrival = work.program.visits, None
+        for index, visit in enumerate(visits):
             while self._is_stale and len(due) > len(work.last_visit) * (
                 1 - times[index] / times[-1]
             ):
                 self.catch_up(due.popleft())
-            self._visit(visit, ending[index])
+            if arrival is None:
+                arrival = self._arrive(visit)
+                if arrival.gathers:
+                    self._run(f"gather for {visit}", None, (), (), arrival)
+            # On a mesh, each visit gathers the weights of the next.
+            is_early = work.spread.count > 1 and index + 1 < len(visits)
+            following = self._arrive(visits[index + 1]) if is_early else None
+            self._visit(visit, ending[index], arrival, following)
+            arrival = following
         if work.optimizer:
             self._settle_once()
             for chunk in work.layout.chunks:
@@ -104,34 +129,63 @@ class _Writer(Mover):
                     self._deliver(chunk, {}, None, is_final=True)
             if work.last_pass:
                 self._settle(1)
-        results = tuple(Ref(self._register(value)) for value in work.program.outputs)
-        self.emit(act.Return(results, (act.scalars(min(work.last_pass, 1)),)))
-        for register in self._registers.values():
-            if register not in self.fed:
-                self.release(register)
         for pass_ in range(1, work.last_pass):
             for group in dict.fromkeys(work.layout.groups.values()):
                 if pass_ in work.passes[group[0]]:
                     self._optimize(group, pass_, {}, {})
             self._settle(pass_ + 1)
+        results = tuple(Ref(self._register(value)) for value in work.program.outputs)
+        self.emit(act.Return(results, (act.scalars(work.last_pass),)))
+        for register in self._registers.values():
+            if register not in self.fed:
+                self.release(register)
 
-    def _visit(self, visit: Visit, ending: Sequence[Chunk]) -> None:
-        work, layout = self._work, self._work.layout
-        weights = {}
-        for chunk in layout.chunks_of(work.program.windows_of(visit)):
+    def _arrive(self, visit: Visit) -> _Arrival:
+        """Brings a visit's chunks to the devices."""
+        work, program, places = self._work, self._work.program, {}
+        for chunk in work.layout.chunks_of(program.windows_of(visit)):
             if not self._is_stale:
                 self.catch_up(chunk)
                 self._publish(chunk)
-            weights[chunk] = self.acquire(work.served(chunk), on_device=True)
+            places[chunk] = self.acquire(work.served(chunk), on_device=True)
+        arrival = _Arrival(places, {}, {}, [])
+        for value in (x for call in visit.calls for x in call.inputs if x in program.windows):
+            chunk, position = work.layout.homes[program.windows[value]]
+            arrival.refs[value] = Ref(places[chunk], position)
+            entry = work.served(chunk).entries[position]
+            form = entry.rest if isinstance(places[chunk], Slot) else entry.form
+            if form.sharding != program.shardings.get(value):
+                arrival.gathers[value] = Gather(entry.dtype, form, program.shardings[value])
+        return arrival
 
-        def operand(value: Value) -> Ref:
-            if value not in work.program.windows:
-                return Ref(self._register(value))
-            chunk, position = layout.homes[work.program.windows[value]]
-            return Ref(weights[chunk], position)
+    def _run(
+        self,
+        label: str,
+        routine: Routine | None,
+        inputs: tuple[Ref, ...],
+        outputs: tuple[Register, ...],
+        arrival: _Arrival | None,
+    ) -> None:
+        """Runs a routine, and with it the gathers that an arrival still needs."""
+        if arrival and arrival.gathers:
+            routine = self._work.gathering(routine, tuple(arrival.gathers.values()))
+            for value in arrival.gathers:
+                arrival.gathered.append(Register("gathered window", self._size(value)))
+                inputs += (arrival.refs[value],)
+                arrival.refs[value] = Ref(arrival.gathered[-1])
+            outputs += tuple(arrival.gathered)
+            arrival.gathers.clear()
+        assert routine is not None
+        self.emit(act.Run(label, routine, inputs, outputs))
 
+    def _visit(
+        self, visit: Visit, ending: Sequence[Chunk], arrival: _Arrival, following: _Arrival | None
+    ) -> None:
+        work, layout, weights = self._work, self._work.layout, arrival.places
         for call in visit.calls:
-            self._call(str(visit), call, operand)
+            self._call(str(visit), call, arrival, following)
+        for register in arrival.gathered:
+            self.release(register)
         # The device lets go at once, unless it does the update. The host's copy may serve that.
         for chunk, place in list(weights.items()):
             if work.served(chunk) is not chunk.masters:
@@ -152,11 +206,11 @@ class _Writer(Mover):
         for place in weights.values():
             self.release(place)
 
-    def _call(self, label: str, call: Call, operand: Callable[[Value], Ref]) -> None:
-        inputs = tuple(map(operand, call.inputs))
-        outputs = tuple(Register(f"result of {label}", value.nbytes) for value in call.outputs)
+    def _call(self, label: str, call: Call, arrival: _Arrival, following: _Arrival | None) -> None:
+        inputs = tuple(arrival.refs.get(x) or Ref(self._register(x)) for x in call.inputs)
+        outputs = tuple(Register(f"result of {label}", self._size(value)) for value in call.outputs)
         self._registers.update(zip(call.outputs, outputs, strict=True))
-        self.emit(act.Run(label, call.routine, inputs, outputs))
+        self._run(label, call.routine, inputs, outputs, following)
         work = self._work
         for value in dict.fromkeys((*call.inputs, *call.outputs)):
             if value not in work.uses:
@@ -179,7 +233,7 @@ class _Writer(Mover):
             # Only a slot may lend its memory, and only to what the caller does not get to keep.
             lends = isinstance(source, Slot) and value not in self._outlive_calls
             lender = slot if lends else None
-            self._registers[value] = Register(f"{slot}@device", value.nbytes, lender)
+            self._registers[value] = Register(f"{slot}@device", self._size(value), lender)
             self.emit(act.Put(source, self._registers[value]))
             self.release(source)
         return self._registers[value]
@@ -252,7 +306,9 @@ class _Writer(Mover):
                 copy = self.acquire(chunk.weights, on_device, loaded=False)
             operands.append(act.Operands(chunk, gradient, masters, state, copy))
         kind = act.Update if updates else act.Measure
-        self.emit(kind(tuple(operands), pass_, on_device, work.scratch(group, pass_, on_device)))
+        resting = frozenset(x for row in operands for x in row if isinstance(x, Slot))
+        scratch = work.scratch(group, pass_, resting if on_device else None)
+        self.emit(kind(tuple(operands), pass_, on_device, scratch))
         for chunk, gradient, masters, state, copy in operands:
             changed = ((chunk.weights, copy), (chunk.masters, masters), (chunk.state, state))
             for slot, place in changed:

@@ -1,12 +1,14 @@
 """Breaks a pass of the optimizer over a group of chunks into calls of kernels."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
+from jinfinity.memory.slots import Slot
 from jinfinity.planning.chunks import Chunk
-from jinfinity.program.kernels import Kernel
+from jinfinity.program.kernels import Forms, Kernel
 from jinfinity.program.optimizer import Measure, OptimizerProgram
+from jinfinity.sharding import Form
 
 
 class Task(NamedTuple):
@@ -22,7 +24,13 @@ class Task(NamedTuple):
     windows: tuple[tuple[Chunk, int], ...]
 
 
-def tasks(group: Sequence[Chunk], optimizer: OptimizerProgram, pass_: int) -> Iterator[Task]:
+def tasks(
+    group: Sequence[Chunk],
+    optimizer: OptimizerProgram,
+    pass_: int,
+    resting: Collection[Slot] | None,
+) -> Iterator[Task]:
+    """On the device, `resting` has the slots that are in its tier. On the host it is None."""
     by_leaf = defaultdict(list)
     for chunk in group:
         for position, window in enumerate(chunk.windows):
@@ -38,7 +46,22 @@ def tasks(group: Sequence[Chunk], optimizer: OptimizerProgram, pass_: int) -> It
             copy = None if chunk.masters is chunk.weights else chunk.weights.entries[position].dtype
             kernels = [(None, Kernel(update.formula, boxes, copy_dtype=copy))]
         for measure, kernel in kernels:
-            if kernel.formula.is_pointwise:
-                yield from (Task(leaf, measure, kernel._replace(boxes=()), (x,)) for x in windows)
-            else:
-                yield Task(leaf, measure, kernel, tuple(windows))
+            is_pointwise = kernel.formula.is_pointwise
+            for part in [(x,) for x in windows] if is_pointwise else [tuple(windows)]:
+                is_spread = resting is not None and chunk.weights.is_spread
+                forms = _forms(part, resting or ()) if is_spread else None
+                kernel = kernel._replace(boxes=() if is_pointwise else boxes, forms=forms)
+                yield Task(leaf, measure, kernel, part)
+
+
+def _forms(windows: Sequence[tuple[Chunk, int]], resting: Collection[Slot]) -> Forms:
+    def of(slot: Slot | None, span: slice) -> list[Form]:
+        return [x.rest if slot in resting else x.form for x in (slot.entries[span] if slot else ())]
+
+    columns: list[list[Form]] = [[], [], [], []]
+    for chunk, i in windows:
+        copy = None if chunk.masters is chunk.weights else chunk.weights
+        for column, slot in zip(columns, (chunk.gradient, chunk.masters, copy), strict=False):
+            column += of(slot, slice(i, i + 1))
+        columns[-1] += of(chunk.state, chunk.state_spans[i])
+    return Forms(*map(tuple, columns))

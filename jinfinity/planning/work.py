@@ -5,18 +5,19 @@ import itertools
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import jax
 
 from jinfinity.config import Tier
 from jinfinity.layout import Window, whole
-from jinfinity.memory.slots import Slot, pack
+from jinfinity.memory.slots import Entry, Slot, pack
 from jinfinity.planning.chunks import Chunk, Layout, Training
 from jinfinity.planning.tasks import tasks
 from jinfinity.program.calls import Program
+from jinfinity.program.distribution import gathering
 from jinfinity.program.graph import Value
 from jinfinity.program.kernels import Kernels
+from jinfinity.program.routines import Routines
 
 # A value that is needed again within this many calls would be back before it had left.
 _SHORT_WAIT = 3
@@ -49,9 +50,10 @@ class Work:
     """
 
     def __init__(
-        self, program: Program, layout: Layout, training: Training | None, device: Any
+        self, program: Program, layout: Layout, training: Training | None, routines: Routines
     ) -> None:
-        self.program, self.layout, self._device = program, layout, device
+        self.program, self.layout, self.spread = program, layout, routines.spread
+        self.gathering = functools.cache(functools.partial(gathering, routines=routines))
         self.optimizer = training.optimizer if training else None
         self.is_delayed = bool(training and training.is_delayed)
         measuring = self.optimizer.measuring_passes if self.optimizer else 0
@@ -77,7 +79,14 @@ class Work:
             if (waits := [(a, b) for a, b in itertools.pairwise(uses) if b - a > _SHORT_WAIT])
         }
         self.activations = {
-            value: pack(f"activation-{index}", [(Window(-1, whole(value.shape)), value.dtype)])
+            value: pack(
+                f"activation-{index}",
+                [
+                    Entry.plain(
+                        Window(-1, whole(value.shape)), value.dtype, program.shardings.get(value)
+                    )
+                ],
+            )
             for index, value in enumerate(self.waits)
         }
 
@@ -105,24 +114,33 @@ class Work:
         slots = [slot for slot in chunk.slots if slot is not (chunk.stale or chunk.weights)]
         return [*slots, chunk.gradient] if chunk in self.stored_gradients else slots
 
-    def scratch(self, group: tuple[Chunk, ...], pass_: int, on_device: bool) -> Callable[[], int]:
-        """Gives what XLA needs beside its operands in a pass over a group, when first asked."""
-        key = group[0], pass_, on_device
+    def scratch(
+        self, group: tuple[Chunk, ...], pass_: int, resting: frozenset[Slot] | None
+    ) -> Callable[[], int]:
+        """Gives what XLA needs beside its operands in a pass over a group, when first asked.
+
+        Args:
+            resting: On the device, the slots that are in its tier. On the host, None.
+        """
+        key = group[0], pass_, resting
         if key not in self._scratch:
-            compute = functools.partial(self._scratch_bytes, group, pass_, on_device)
+            compute = functools.partial(self._scratch_bytes, group, pass_, resting)
             self._scratch[key] = functools.cache(compute)
         return self._scratch[key]
 
-    def _scratch_bytes(self, group: tuple[Chunk, ...], pass_: int, on_device: bool) -> int:
+    def _scratch_bytes(
+        self, group: tuple[Chunk, ...], pass_: int, resting: frozenset[Slot] | None
+    ) -> int:
         assert self.optimizer is not None
-        device = self._device if on_device else jax.local_devices(backend="cpu")[0]
+        device = jax.local_devices(backend="cpu")[0] if resting is None else self.spread.local[0]
         most = 0
-        for task in tasks(group, self.optimizer, pass_):
+        for task in tasks(group, self.optimizer, pass_, resting):
             if not task.kernel.formula.is_pointwise:
                 chunk, position = task.windows[0]
                 dtype = chunk.gradient.entries[position].dtype
                 most = max(most, self.kernels.scratch_bytes(task.kernel, dtype, device))
-        if on_device and pass_ == self.last_pass:
+        if resting is not None and pass_ == self.last_pass:
             # XLA updates in place where it can, but not memory that was only lent to it.
-            most += sum(x.payload for chunk in group for x in chunk.slots if x is not chunk.stale)
+            slots = (slot for chunk in group for slot in chunk.slots if slot is not chunk.stale)
+            most += sum(slot.resting if slot in resting else slot.payload for slot in slots)
         return most

@@ -1,8 +1,11 @@
 """What a cut model comes to: calls of routines, grouped by the weights that they read."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Literal
+
+from jax.sharding import Sharding
 
 from jinfinity.layout import Grid, Window
 from jinfinity.program.cutting import Stage
@@ -32,7 +35,11 @@ class Visit:
 
 @dataclass(frozen=True)
 class Program:
-    """A whole step or forward pass. An operand is a window, an input, a constant or a result."""
+    """A whole step or forward pass. An operand is a window, an input, a constant or a result.
+
+    Attributes:
+        shardings: On several devices, that of every operand.
+    """
 
     inputs: tuple[Value, ...]
     visits: tuple[Visit, ...]
@@ -40,6 +47,13 @@ class Program:
     windows: dict[Value, Window]
     grids: tuple[Grid, ...]
     stages: tuple[Stage, ...]
+    shardings: dict[Value, Sharding] = field(default_factory=dict)
+
+    def device_bytes(self, value: Value) -> int:
+        """What an operand takes on each device."""
+        if value not in self.shardings:
+            return value.nbytes
+        return math.prod(self.shardings[value].shard_shape(value.shape)) * int(value.dtype.itemsize)
 
     def calls(self) -> Iterator[Call]:
         return (call for visit in self.visits for call in visit.calls)

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from jinfinity.program import compat
+from jinfinity import compat
 from jinfinity.program.graph import Graph, Op, Value, from_jaxpr
 from jinfinity.program.pushback import is_elementwise
 from jinfinity.program.windows import Windowed

@@ -16,8 +16,8 @@ import jax
 import numpy as np
 from jax.extend import core
 
+from jinfinity import compat
 from jinfinity.layout import Shape
-from jinfinity.program import compat
 
 
 @dataclass(eq=False, slots=True)
@@ -194,7 +194,8 @@ def _trace_cached(
     static: tuple[tuple[str, Hashable], ...],
 ) -> Graph:
     args = (jax.ShapeDtypeStruct(*type_) for type_ in types)
-    return trace(functools.partial(fn, **dict(static)), *args)[0]
+    with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
+        return trace(functools.partial(fn, **dict(static)), *args)[0]
 
 
 def from_jaxpr(jaxpr: Any) -> Graph:

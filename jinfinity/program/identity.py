@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jinfinity.program import compat
+from jinfinity import compat
 from jinfinity.program.graph import Graph, Op, Value, from_jaxpr
 
 

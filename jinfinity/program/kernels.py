@@ -11,6 +11,16 @@ from jax import lax
 
 from jinfinity.layout import Box, extents, slices
 from jinfinity.program.optimizer import Formula
+from jinfinity.sharding import Form
+
+
+class Forms(NamedTuple):
+    """How a kernel's operands lie on a mesh. Its results lie as what they replace."""
+
+    gradients: tuple[Form, ...]
+    weights: tuple[Form, ...]
+    copies: tuple[Form, ...]
+    state: tuple[Form, ...]
 
 
 class Kernel(NamedTuple):
@@ -25,6 +35,7 @@ class Kernel(NamedTuple):
     boxes: tuple[Box, ...]
     reduction: str | None = None
     copy_dtype: Any = None
+    forms: Forms | None = None
 
     def __call__(
         self,
@@ -35,6 +46,10 @@ class Kernel(NamedTuple):
         unscale: jax.Array,
     ) -> Any:
         """The new weights, their copies and the new state."""
+        if forms := self.forms:
+            gradients = list(map(Form.crop, forms.gradients, gradients))
+            weights = list(map(Form.crop, forms.weights, weights))
+            state = list(map(Form.crop, forms.state, state))
         gradient, dtype = self._joined(gradients), self.formula.graph.inputs[0].dtype
         if jnp.issubdtype(dtype, jnp.inexact):
             gradient = gradient.astype(dtype) * unscale.astype(dtype)
@@ -45,6 +60,9 @@ class Kernel(NamedTuple):
             return getattr(jnp, self.reduction)(first.astype(np.float32) if is_narrow else first)
         weights = [first[slices(box)] for box in self.boxes] or [first]
         copies = [] if self.copy_dtype is None else [x.astype(self.copy_dtype) for x in weights]
+        if forms:
+            groups = zip(forms[1:], (weights, copies, state), strict=True)
+            return tuple(list(map(Form.adopt, *group)) for group in groups)
         return weights, copies, state
 
     def _joined(self, windows: Sequence[jax.Array]) -> jax.Array:
@@ -70,20 +88,32 @@ class Kernels:
         key = kernel._replace(formula=bare)
         if key not in self._jitted:
             donated = () if kernel.reduction else (1, 2)
-            self._jitted[key] = jax.jit(key.__call__, donate_argnums=donated)
+            shardings = None
+            if kernel.forms and not kernel.reduction:
+                shardings = tuple([form.sharding for form in forms] for forms in kernel.forms[1:])
+            self._jitted[key] = jax.jit(
+                key.__call__, donate_argnums=donated, out_shardings=shardings
+            )
         return self._jitted[key]
 
     def _scratch_bytes(self, kernel: Kernel, gradient_dtype: Any, device: Any) -> int:
         """What a whole leaf's kernel needs beside its inputs."""
-        sharding = jax.sharding.make_single_device_sharding(device)
-        inputs = [value.abstract(sharding) for value in kernel.formula.graph.inputs]
-        end = len(inputs) - len(kernel.formula.scalars)
+        one = jax.sharding.make_single_device_sharding(device)
+        inputs, count = kernel.formula.graph.inputs, len(kernel.formula.scalars)
+        arrays, scalars = inputs[: len(inputs) - count], inputs[len(inputs) - count :]
+        windows = tuple(Form(extents(box), extents(box), one) for box in kernel.boxes)
+        wholes = tuple(Form(value.shape, value.shape, one) for value in arrays[2:])
+        forms = kernel.forms or Forms(windows, windows, (), wholes)
 
-        def windows(dtype: Any) -> list[jax.ShapeDtypeStruct]:
-            shapes = map(extents, kernel.boxes)
-            return [jax.ShapeDtypeStruct(shape, dtype, sharding=sharding) for shape in shapes]
+        def like(form: Form, dtype: Any) -> jax.ShapeDtypeStruct:
+            return jax.ShapeDtypeStruct(form.padded, dtype, sharding=form.sharding)
 
-        weights = windows(inputs[1].dtype) if kernel.formula.reads_state else []
-        args = windows(gradient_dtype), weights, inputs[2:end], inputs[end:], np.float32(1)
+        args = (
+            [like(form, gradient_dtype) for form in forms.gradients],
+            [like(form, value.dtype) for value in arrays[1:2] for form in forms.weights],
+            [like(form, value.dtype) for form, value in zip(forms.state, arrays[2:], strict=False)],
+            [value.abstract() for value in scalars],
+            np.float32(1),
+        )
         sizes = self[kernel].lower(*args).compile().memory_analysis()
         return int(sizes.temp_size_in_bytes + sizes.output_size_in_bytes)

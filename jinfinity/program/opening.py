@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jinfinity import compat
 from jinfinity.layout import along, whole
-from jinfinity.program import compat
 from jinfinity.program.graph import Builder, Folder, Op, Value, from_jaxpr
 from jinfinity.program.pushback import crop
 

@@ -27,6 +27,7 @@ from jinfinity.program.graph import Builder, Graph, Op, Value, enclose, is_zero
 from jinfinity.program.opening import Opener
 from jinfinity.program.pushback import Pushback, can_push, crop_anywhere, push, take
 from jinfinity.program.routines import Routine, Routines
+from jinfinity.sharding import Spread
 from jinfinity.sizes import format_size
 
 # Scans that make no more than this stay closed, and are run again for each piece.
@@ -48,6 +49,12 @@ def pieces(graph: Graph, inputs: Sequence[LazyArray], room: Room) -> list[BoxedA
 
 
 class _Unroller(Opener):
+    def add(self, op: Op, inputs: Sequence[Value]) -> Sequence[Value]:
+        # Each piece is computed on one device.
+        return (
+            inputs if op.name in ("sharding_constraint", "device_put") else super().add(op, inputs)
+        )
+
     def is_large(self, op: Op, inputs: Sequence[Value]) -> bool:
         return sum(value.nbytes for value in op.outputs) > _SMALL_BYTES
 
@@ -61,7 +68,7 @@ class _Maker:
         self.outputs = unroller.rewrite(graph).outputs
         self._fold = unroller.fold
         self._inputs = dict(zip(graph.inputs, inputs, strict=True))
-        self._routines, self._room = Routines(room.device), room
+        self._routines, self._room = Routines(Spread.of(room.device)), room
         self._in_use: set[Routine] = set()
 
     def compute(self, value: Value, box: Box, outer_largest: float = np.inf) -> np.ndarray:
@@ -77,7 +84,7 @@ class _Maker:
             args = [
                 sources[x][0][sources[x][1]] if x in sources else x.constant for x in graph.inputs
             ]
-            return np.array(routine.executable(*jax.device_put(args, self._routines.device))[0])
+            return np.array(routine.executable(*jax.device_put(args, self._room.device))[0])
         largest = max(
             x.size for xs in (graph.inputs, *(op.outputs for op in graph.ops)) for x in xs
         )

@@ -16,8 +16,8 @@ import numpy as np
 from jax import lax
 from jax.extend.random import threefry2x32_p
 
+from jinfinity import compat
 from jinfinity.layout import Box, Shape, along, extents, volume, whole, within
-from jinfinity.program import compat
 from jinfinity.program.graph import Builder, Op, Value, constant
 
 Part = tuple[Value, Box]

@@ -1,4 +1,4 @@
-"""Graphs compiled for a device, each distinct one once."""
+"""Graphs compiled for the devices, each distinct one once."""
 
 import functools
 import os
@@ -10,9 +10,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import Sharding
 
-from jinfinity.program.graph import Graph
+from jinfinity.program.graph import Graph, Value
 from jinfinity.program.identity import Keys
+from jinfinity.sharding import Spread
 
 # Each compilation holds tens of megabytes, which come out of the allowance beside the budgets.
 # One core is left to Python.
@@ -25,30 +27,46 @@ _ONLY_TO_MEASURE = {
 }
 
 
+Shardings = tuple[Sharding | None, ...]
+"""One for each input or output. XLA chooses for an output that has None."""
+
+
 class Routine:
     """A graph that is compiled when it is first measured or run."""
 
-    def __init__(self, graph: Graph, device: Any, options: dict[str, Any] | None) -> None:
-        self.graph, self._options = graph, options
-        self._sharding = jax.sharding.make_single_device_sharding(device)
+    def __init__(
+        self, graph: Graph, inputs: Shardings, outputs: Shardings, routines: "Routines"
+    ) -> None:
+        self.graph, self.inputs, self._outputs = graph, inputs, outputs
+        self._mesh, self._options = routines.spread.mesh, routines.options
         self._compiled: Future[Any] | None = None
 
-    def start_compiling(self, pool: ThreadPoolExecutor) -> None:
-        if self._compiled is not None:
-            return
-        graph, has_x64 = self.graph, jnp.result_type(float) == np.float64
+    def jitted(self) -> tuple[Any, list[jax.ShapeDtypeStruct]]:
+        """The function, and the types of its arguments."""
+        graph = self.graph
 
         def routine(*args: Any) -> list[Any]:
             return graph(*args)
 
-        jitted = jax.jit(routine, out_shardings=self._sharding, compiler_options=self._options)
-        lowered = jitted.lower(*(value.abstract(self._sharding) for value in graph.inputs))
+        options = {"out_shardings": list(self._outputs), "compiler_options": self._options}
+        return jax.jit(routine, **options), list(map(Value.abstract, graph.inputs, self.inputs))  # type: ignore[call-overload]
+
+    def start_compiling(self, pool: ThreadPoolExecutor) -> None:
+        if self._compiled is not None:
+            return
+        has_x64, (jitted, types) = jnp.result_type(float) == np.float64, self.jitted()
+        with jax.set_mesh(self._mesh):
+            lowered = jitted.lower(*types)
 
         def compile_() -> Any:
             with jax.enable_x64(has_x64):
                 return lowered.compile()
 
         self._compiled = pool.submit(compile_)
+
+    @functools.cached_property
+    def outputs(self) -> Shardings:
+        return tuple(self.executable.output_shardings) if None in self._outputs else self._outputs
 
     @functools.cached_property
     def executable(self) -> Any:
@@ -73,10 +91,18 @@ def start_compiling(routines: Iterable[Routine]) -> None:
 class Routines:
     """Gives graphs that compute the same thing the same routine, for as long as one is in use."""
 
-    def __init__(self, device: Any, *, will_run: bool = True) -> None:
-        self.device, self._options = device, None if will_run else _ONLY_TO_MEASURE
+    def __init__(self, spread: Spread, *, will_run: bool = True) -> None:
+        self.spread, self.options = spread, None if will_run else _ONLY_TO_MEASURE
         self._known: weakref.WeakValueDictionary[Hashable, Routine] = weakref.WeakValueDictionary()
 
-    def __call__(self, graph: Graph) -> Routine:
-        key = Keys(derivatives=False).graph(graph)
-        return self._known.setdefault(key, Routine(graph, self.device, self._options))
+    def __call__(
+        self, graph: Graph, inputs: Shardings | None = None, outputs: Shardings | None = None
+    ) -> Routine:
+        """By default every device has all of every array."""
+        whole = self.spread.sharding()
+        inputs, outputs = (
+            inputs or (whole,) * len(graph.inputs),
+            outputs or (whole,) * len(graph.outputs),
+        )
+        key = Keys(derivatives=False).graph(graph), inputs, outputs
+        return self._known.setdefault(key, Routine(graph, inputs, outputs, self))

@@ -10,8 +10,8 @@ import numpy as np
 import optax
 from jax import lax
 
+from jinfinity import compat
 from jinfinity.errors import Error
-from jinfinity.program import compat
 from jinfinity.program.adam import adam_coefficients, is_square
 from jinfinity.program.graph import (
     Builder,
@@ -114,7 +114,7 @@ class _Simplifier(Builder):
         if result and not result.shape:
             if op.name == "add":
                 for kept, other in (inputs, inputs[::-1]):
-                    if other not in self.owned and self._is_zero(other, kept in self.owned):
+                    if other not in self.owned and self.is_zero(other, kept in self.owned):
                         return [kept]
             keeps = op.name in ("copy", "convert_element_type", "stop_gradient")
             if (keeps or op.params.get("y") == 1) and inputs[0].dtype == result.dtype:
@@ -131,10 +131,10 @@ class _Simplifier(Builder):
             self._seen[key] = super().add(op, inputs)
         return self._seen[key]
 
-    def _is_zero(self, value: Value, is_update: bool) -> bool:
+    def is_zero(self, value: Value, is_update: bool) -> bool:
         # A frozen leaf's update stays zero whatever rate it is multiplied by.
         if is_update and value.producer and value.producer.name == "mul":
-            return any(self._is_zero(factor, is_update) for factor in value.producer.inputs)
+            return any(self.is_zero(factor, is_update) for factor in value.producer.inputs)
         return (known := self._fold(value)) is not None and not np.asarray(known).any()
 
 
@@ -212,13 +212,24 @@ class _Splitter:
             self._array[op.outputs[0]] = op.outputs[0].like()
             self._measured.append((op, operand, self._array[op.outputs[0]]))
             return
-        if not is_pointwise:
+        if not is_pointwise and (kept := self._unchanged(op)):
+            self._array[op.outputs[0]] = self._as_array(kept)
+        elif not is_pointwise:
             outputs = builder.add(op, list(map(self._as_array, op.inputs)))
             self._array.update(zip(op.outputs, outputs, strict=True))
         if is_pointwise or any(x.shape and x in ownership.uniform for x in op.outputs):
             points = list(map(self._as_point, op.inputs))
             is_copy = op.name == "broadcast_in_dim"
             self._point[op.outputs[0]] = points[0] if is_copy else builder.resized(op, points, ())
+
+    def _unchanged(self, op: Op) -> Value | None:
+        """The array to which `op` adds zeros, as a norm does for an imaginary part."""
+        for kept, other in (op.inputs, op.inputs[::-1]) if op.name == "add" else ():
+            is_uniform = other.shape and other in self._ownership.uniform
+            is_zero = is_uniform and self._builder.is_zero(self._point[other], is_update=False)
+            if is_zero and kept.shape == op.outputs[0].shape:
+                return kept
+        return None
 
     def _leaf(self, leaf: int, state: list[int], measured: list[int]) -> LeafUpdate:
         graph, count, whole_for = self._graph, self._count, self._ownership.whole.get(leaf)

@@ -7,8 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jinfinity.layout import extents
-from jinfinity.memory import device as transfers
+from jinfinity.memory.device import converted
 from jinfinity.memory.heap import Heap
 from jinfinity.memory.slots import Slot
 from jinfinity.memory.tiers import Tiers
@@ -50,18 +49,22 @@ class Performer:
                 return slot.nbytes
             case act.Clone(source=Buffer() | Slot() as source, target=Slot() as slot):
                 np.copyto(self._memory(slot), self._memory(source))
-            case act.Put(source=source, target=target):
+            case act.Put(source=Buffer(slot=slot) | (Slot() as slot) as source, target=target):
                 arrays, held = self._arrays(source, job), self._arrays(target, job)
-                is_lent = isinstance(target, Register) and target.lender
+                is_lent, forms = (
+                    isinstance(target, Register) and target.lender,
+                    [x.form for x in slot.entries],
+                )
                 held.clear()
-                held += (transfers.lend if is_lent else transfers.put)(arrays, tiers.device)
-                return sum(array.nbytes for array in arrays)
+                held += (tiers.links.lend if is_lent else tiers.links.put)(arrays, forms)
+                return slot.payload * len(tiers.links.devices)
             case act.Get():
                 return self._get(action, job)
             case act.Keep():
                 self._keep(action, job)
             case act.Run(routine=routine, inputs=inputs, outputs=outputs):
-                with self.heap.dispatching(routine.scratch_bytes, sum(x.nbytes for x in outputs)):
+                sizes = routine.scratch_bytes, sum(register.nbytes for register in outputs)
+                with self.heap.dispatching(*sizes, len(tiers.links.devices)):
                     results = routine.executable(*(self._array(ref, job) for ref in inputs))
                 for register, result in zip(outputs, jax.block_until_ready(results), strict=True):
                     job.registers[register] = [result]
@@ -88,35 +91,41 @@ class Performer:
             group[chunk] = Arrays(*(self._arrays(x, job) if x else [] for x in places))
             if action.on_device and places[-1]:
                 group[chunk].copy[:] = [None] * len(chunk.weights.entries)
-        updater.run(group, action.pass_, action.on_device)
+        resting = {place for row in action.group for place in row if isinstance(place, Slot)}
+        updater.run(group, action.pass_, resting if action.on_device else None)
 
     def _get(self, action: act.Get, job: Job) -> int:
-        moved = 0
-        for ref, target in zip(action.sources, self._arrays(action.target, job), strict=True):
-            if ref is None:
-                if not action.adds:
-                    target.fill(0)
-                continue
-            source = transfers.view(self._array(ref, job))
-            if action.adds:
-                with np.errstate(all="ignore"):
-                    np.add(target, source, out=target)
-            else:
-                np.copyto(target, source)
-            moved += target.nbytes
-        return moved
+        targets, slot = self._arrays(action.target, job), action.slot
+        if action.sources[0] and action.sources[0].place is slot and slot.is_spread:
+            self._tiers.download(slot, self._arrays(slot, job), targets)
+            return sum(target.nbytes for target in targets)
+        given = {i: self._array(ref, job) for i, ref in enumerate(action.sources) if ref}
+        forms = [slot.entries[i].form for i in given]
+        fetched = self._tiers.links.fetch(list(given.values()), forms)
+        for i, form, shards in zip(given, forms, fetched, strict=True):
+            for target, source in zip(form.shards(targets[i]), shards, strict=True):
+                if action.adds:
+                    with np.errstate(all="ignore"):
+                        np.add(target, source, out=target)
+                else:
+                    np.copyto(target, source)
+        for i, target in enumerate(() if action.adds else targets):
+            if i not in given:
+                target.fill(0)
+        return sum(targets[i].nbytes for i in given)
 
     def _keep(self, action: act.Keep, job: Job) -> None:
         held, entries = self._arrays(action.target, job), action.slot.entries
         if not action.adds:
             held[:] = [None] * len(entries)
         for i, (ref, entry) in enumerate(zip(action.sources, entries, strict=True)):
+            form = entry.rest if isinstance(action.target, Slot) else entry.form
             if ref is not None:
-                array = self._array(ref, job)
-                held[i] = jax.block_until_ready(held[i] + array) if action.adds else array
+                array = converted(self._array(ref, job), form)
+                held[i] = jax.block_until_ready(held[i] + array if action.adds else array)
             elif not action.adds:
-                shape = extents(entry.window.box)
-                held[i] = jnp.zeros(shape, entry.dtype, device=self._tiers.device)
+                where = form.sharding or self._tiers.links.devices[0]
+                held[i] = jnp.zeros(form.padded, entry.dtype, device=where)
 
     def _memory(self, place: Buffer | Slot) -> np.ndarray:
         if isinstance(place, Slot):

@@ -17,6 +17,7 @@ from jinfinity.runtime.stats import Event
 
 _THREADS: dict[Lane, int] = {"read": 2, "write": 2, "put": 1, "get": 1, "compute": 1, "update": 1}
 _EVENTS_KEPT = 20_000
+_STUCK_SECONDS = 2
 
 
 class Runtime:
@@ -86,15 +87,24 @@ class Runtime:
         with self._changed:
             return tuple(self._events)
 
-    def close(self) -> None:
-        """Abandons what has not started, and waits for what has."""
+    def fail(self, error: BaseException) -> None:
+        """Stops as if an action had raised this."""
+        with self._changed:
+            self.failure = self.failure or error
+            self._changed.notify_all()
+
+    def close(self, *, is_alone: bool) -> None:
+        """Abandons what has not started, and waits for what has.
+
+        Unless it `is_alone`, a thread may be in a collective that another process will never join.
+        """
         self._is_closing = True
         for lane, count in _THREADS.items():
             for _ in range(count):
                 self._queues[lane].put(None)
         for thread in self._threads:
             if thread is not threading.current_thread():
-                thread.join()
+                thread.join(None if is_alone else _STUCK_SECONDS)
 
     def check(self) -> None:
         if (failure := self.failure) is not None:

@@ -15,7 +15,10 @@ class Event(NamedTuple):
 
 @dataclass(frozen=True)
 class TierStats:
-    """One tier since the engine was made. Traffic is to and from the other tiers."""
+    """One tier since the engine was made. Traffic is to and from the other tiers.
+
+    The figures are for each device, or for this process's host and disk.
+    """
 
     budget_bytes: int | None
     peak_bytes: int

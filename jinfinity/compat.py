@@ -1,7 +1,8 @@
 """Everything that differs between JAX versions or is not a stable JAX interface."""
 
+import contextlib
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +19,7 @@ DERIVATIVE_RULES = frozenset({"jvp_jaxpr_fun", "fwd_jaxpr_thunk", "bwd", "out_tr
 """The parameters of `custom_jvp` and `custom_vjp` that hold Python functions."""
 
 _LIBRARY = re.compile(r"-packages[/\\](flax|optax)[/\\]")
-_HERE = str(Path(__file__).parent)
+_HERE = str(Path(__file__).parent / "program")
 
 
 def is_jaxpr(param: object) -> bool:
@@ -49,12 +50,27 @@ def scan_arity(params: Mapping[str, Any]) -> tuple[int, int]:
 
 
 def bind(primitive: Any, params: Mapping[str, Any], origin: Any, args: Sequence[Any]) -> list[Any]:
-    """Applies a primitive in the context, and with the source line, of the equation `origin`."""
-    source = origin.source_info
+    """Applies a primitive in the context, and with the source line, of the equation `origin`.
+
+    The mesh stays the caller's, since a piece of a program for many devices may run on one.
+    """
+    source, mesh = origin.source_info, jax.sharding.get_abstract_mesh()
     names = source_info_util.current_name_stack() + source.name_stack
     with source_info_util.user_context(source.traceback, name_stack=names), origin.ctx.manager:
-        result = primitive.bind(*args, **primitive.get_bind_params(params))
+        is_same = jax.sharding.get_abstract_mesh() == mesh
+        with contextlib.nullcontext() if is_same else _on_mesh(mesh):
+            result = primitive.bind(*args, **primitive.get_bind_params(params))
     return list(result) if primitive.multiple_results else [result]
+
+
+@contextlib.contextmanager
+def _on_mesh(mesh: jax.sharding.AbstractMesh) -> Iterator[None]:
+    # JAX goes from one mesh to another of a different size only by way of none.
+    with (
+        jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())),
+        jax.sharding.use_abstract_mesh(mesh),
+    ):
+        yield
 
 
 def context(origin: Any) -> Any:
@@ -74,3 +90,17 @@ def has_counter_bits(key_dtype: Any, params: Mapping[str, Any], origin: Any) -> 
     with origin.ctx.manager:
         partitionable = jax.config.jax_threefry_partitionable  # type: ignore[attr-defined]
     return partitionable and str(key_dtype) == "key<fry>" and params.get("num_streams", 1) == 1
+
+
+def register_for_dma(device: Any, address: int, nbytes: int) -> Callable[[], None]:
+    """Lets devices read this host memory directly. Returns the function that ends that."""
+    client = device.client
+    client.dma_map(address, nbytes)
+    return lambda: client.dma_unmap(address)
+
+
+def coordination_client() -> Any:
+    """The key-value store of `jax.distributed`, or None if that has not been initialised."""
+    from jax._src import distributed
+
+    return distributed.global_state.client
