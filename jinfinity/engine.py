@@ -1,4 +1,4 @@
-"""The engine, and the plan that it would follow."""
+"""The engine."""
 
 import functools
 import json
@@ -26,23 +26,21 @@ from jinfinity.peers import Peers
 from jinfinity.planning.chunks import Division, Training
 from jinfinity.planning.fitting import Fitter, Request
 from jinfinity.planning.placement import Placed
-from jinfinity.planning.report import Plan, report
-from jinfinity.program.graph import uncollected
 from jinfinity.program.pieces import Room, pieces
 from jinfinity.program.routines import Routines
 from jinfinity.runtime.stats import Stats
 from jinfinity.sharding import Spread
 from jinfinity.state import Leaf, State
 from jinfinity.tracing import (
-    Weights,
-    adopted_state,
     arguments,
     blaming,
     check_config,
+    check_loss,
     trace_function,
     trace_loss,
     trace_training,
 )
+from jinfinity.weights import Weights, adopted_state
 
 _PLANS_KEPT = 32
 _Args = ParamSpec("_Args")
@@ -110,7 +108,8 @@ class Engine:
         mesh: jax.sharding.Mesh | None = None,
         opt_state: Any = None,
     ) -> None:
-        _check_arguments(loss_fn, config)
+        check_loss(loss_fn)
+        check_config(config)
         self._loss_fn, self._has_aux, self._config = loss_fn, has_aux, config
         self._spread = spread = Spread(mesh)
         self._peers = Peers(spread.processes)
@@ -323,49 +322,6 @@ class Engine:
                 "shards, or have all processes compute what you need with engine.apply."
             )
         return result
-
-
-@uncollected()
-def plan(
-    loss_fn: Callable[..., Any],
-    params: Any,
-    optimizer: optax.GradientTransformation,
-    config: Config,
-    batch: Any,
-    *rest: Any,
-    has_aux: bool = False,
-    mesh: jax.sharding.Mesh | None = None,
-) -> Plan:
-    """What an `Engine` would do for steps like this one. It allocates nothing.
-
-    `params` and the batch may be `jax.ShapeDtypeStruct`s, and this machine need not have the room.
-    Raises `BudgetError` if the step does not fit `config`.
-    """
-    _check_arguments(loss_fn, config)
-    spread = Spread(mesh)
-    with jax.set_mesh(None):
-        weights, limits = (
-            Weights(params, config.compute_dtype, spread),
-            budgets(config, spread.local),
-        )
-        is_scaled = config.compute_dtype == "float16"
-        rest = (*rest, np.float32(1)) if is_scaled else rest
-        batches = MicroBatches(batch, rest, config.micro_batches, None, spread)
-        graph, _ = trace_loss(loss_fn, weights, batches.first, has_aux, is_scaled)
-        division = Division(spread, weights.specs, config.zero_stage)
-        request = Request(graph, weights.names, division, batches.shardings, batches.shared)
-        fitter = Fitter(request, config, Routines(spread, will_run=False))
-        fitter.anticipate(limits)
-        training = trace_training(optimizer, weights, config, limits)
-        with blaming("Differentiating or compiling the function"):
-            placed = fitter.fit(limits, training)
-    return report(placed, limits, weights.names)
-
-
-def _check_arguments(loss_fn: object, config: object) -> None:
-    if not callable(loss_fn):
-        raise Error(f"loss_fn is a {type(loss_fn).__name__}. Pass a function of (params, batch).")
-    check_config(config)
 
 
 def _agreed_budgets(config: Config, spread: Spread, peers: Peers) -> Budgets:

@@ -5,7 +5,7 @@ import enum
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from types import FunctionType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
@@ -13,17 +13,16 @@ import optax
 
 from jinfinity.config import Config
 from jinfinity.errors import Error
-from jinfinity.layout import Box, BoxedArray, LazyArray, extents, slices
-from jinfinity.memory import device as transfers
 from jinfinity.memory.budgets import Budgets
 from jinfinity.optim.scaling import scale_gradient
-from jinfinity.partitioning import model_specs
 from jinfinity.planning.chunks import Training
 from jinfinity.program.graph import Graph, trace
-from jinfinity.program.optimizer import OptimizerProgram, with_norm
-from jinfinity.program.pieces import Room, pieces
+from jinfinity.program.optimizer import with_norm
 from jinfinity.program.splitting import split_optimizer
 from jinfinity.sharding import Spread
+
+if TYPE_CHECKING:
+    from jinfinity.weights import Weights
 
 _Abstract = jax.ShapeDtypeStruct
 # These become part of a plan, so they must not be able to change behind its back.
@@ -44,7 +43,7 @@ def blaming(culprit: str) -> Iterator[None]:
         ) from error
 
 
-def _trace_on(spread: Spread, fn: Callable[..., Any], *args: Any) -> tuple[Graph, Any]:
+def trace_on(spread: Spread, fn: Callable[..., Any], *args: Any) -> tuple[Graph, Any]:
     """With the mesh in force, so that `fn` can name its axes."""
     try:
         with jax.set_mesh(spread.mesh):
@@ -72,87 +71,6 @@ def as_array(leaf: Any, where: str) -> Any:
 def abstract(leaf: Any) -> _Abstract:
     dtype = jax.dtypes.canonicalize_dtype(leaf.dtype, allow_extended_dtype=True)
     return _Abstract(tuple(leaf.shape), dtype)
-
-
-class Weights:
-    """The `params` argument: a pytree of arrays or lazy arrays, or a function that returns one.
-
-    Attributes:
-        given: The leaves' types as they come.
-        masters: As the optimizer and `engine.params` see them.
-        computed: As the model sees them.
-        specs: How the model divides each over the mesh.
-    """
-
-    def __init__(self, params: Any, compute_dtype: str | None, spread: Spread) -> None:
-        self.spread = spread
-        self._init: Graph | None = None
-        self._arrays: list[Any] = []
-        if callable(params) and jax.tree_util.all_leaves([params]):
-            with blaming("The params function"):
-                self._init, self.tree = _trace_on(spread, params)
-            self.given = [value.abstract() for value in self._init.outputs]
-        else:
-            paths, self.tree = jax.tree.flatten_with_path(params)
-            self._arrays = [as_array(x, f"params{jax.tree_util.keystr(path)}") for path, x in paths]
-            self.given = list(map(abstract, self._arrays))
-        paths = jax.tree.leaves_with_path(self.tree.unflatten(self.given))
-        self.names = [
-            jax.tree_util.keystr(path, simple=True, separator="/") or "params" for path, _ in paths
-        ]
-        for path, leaf in paths:
-            if jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key):
-                raise Error(
-                    f"params{jax.tree_util.keystr(path)} is a random key. Keep keys out of params "
-                    "(in NNX, split by nnx.Param) and pass them to step after the batch."
-                )
-            if jax.dtypes.itemsize_bits(leaf.dtype) < 8:
-                raise Error(
-                    f"params{jax.tree_util.keystr(path)} is {leaf.dtype}, which is narrower than "
-                    "a byte. Store it in int8, or pack several values into each uint8."
-                )
-
-        def floats_as(dtype: Callable[[Any], Any]) -> list[_Abstract]:
-            return [
-                _Abstract(x.shape, dtype(x.dtype))
-                if compute_dtype and jax.dtypes.issubdtype(x.dtype, np.floating)
-                else x
-                for x in self.given
-            ]
-
-        self.masters = floats_as(lambda dtype: dtype if dtype.itemsize > 4 else np.float32)
-        self.computed = floats_as(lambda _: compute_dtype)
-        self.specs = model_specs(self.tree.unflatten(self._arrays or self.given), spread)
-
-    def sources(self, room: Room) -> Sequence[LazyArray]:
-        """The first contents of each master."""
-        if any(not hasattr(leaf, "__getitem__") for leaf in self._arrays):
-            raise Error("params holds shapes with no values. Pass arrays, or a function for them.")
-        arrays = self._arrays if self._init is None else pieces(self._init, (), room)
-        return [Source(array, like) for array, like in zip(arrays, self.masters, strict=True)]
-
-    def forget(self) -> None:
-        """Lets go of the caller's arrays."""
-        self._init, self._arrays = None, []
-
-
-class Source(BoxedArray):
-    """An array of the caller's, read in the type of `like`."""
-
-    def __init__(self, array: LazyArray, like: Any) -> None:
-        super().__init__(like.shape, like.dtype)
-        self._array = array
-
-    def read(self, box: Box) -> np.ndarray:
-        if not isinstance(self._array, jax.Array):
-            return np.array(self._array[slices(box)], self.dtype)
-        result = np.empty(extents(box), self.dtype)
-        if not transfers.read(self._array, box, result):
-            raise Error(
-                f"This process needs {box} of an array of shape {self.shape}, but holds other "
-                "shards of it. Pass the weights as a function, lazy arrays or replicated arrays."
-            )
-        return result
 
 
 @dataclass(frozen=True)
@@ -202,10 +120,12 @@ def arguments(args: tuple[Any, ...]) -> Arguments:
     return Arguments(arrays, types, (tree, tuple(types), tuple(fixed.items())), rebuild)
 
 
-def trace_function(fn: Callable[..., Any], weights: Weights, args: Arguments) -> tuple[Graph, Any]:
+def trace_function(
+    fn: Callable[..., Any], weights: "Weights", args: Arguments
+) -> tuple[Graph, Any]:
     """The graph of `fn(params, *args)`, and the structure of its result."""
     with blaming("The function"):
-        return _trace_on(
+        return trace_on(
             weights.spread,
             lambda params, xs: fn(params, *args.rebuild(xs)),
             weights.tree.unflatten(weights.computed),
@@ -214,7 +134,7 @@ def trace_function(fn: Callable[..., Any], weights: Weights, args: Arguments) ->
 
 
 def trace_loss(
-    loss_fn: Callable[..., Any], weights: Weights, args: Arguments, has_aux: bool, is_scaled: bool
+    loss_fn: Callable[..., Any], weights: "Weights", args: Arguments, has_aux: bool, is_scaled: bool
 ) -> tuple[Graph, Any]:
     """The graph from weights and arguments to loss and aux, and the structure of that pair.
 
@@ -245,9 +165,14 @@ def trace_loss(
         return loss, aux
 
     with blaming("loss_fn"):
-        return _trace_on(
+        return trace_on(
             weights.spread, checked, weights.tree.unflatten(weights.computed), args.types
         )
+
+
+def check_loss(loss_fn: object) -> None:
+    if not callable(loss_fn):
+        raise Error(f"loss_fn is a {type(loss_fn).__name__}. Pass a function of (params, batch).")
 
 
 def check_config(config: object) -> None:
@@ -264,7 +189,7 @@ def check_optimizer(optimizer: object) -> None:
 
 
 def trace_training(
-    optimizer: optax.GradientTransformation, weights: Weights, config: Config, budgets: Budgets
+    optimizer: optax.GradientTransformation, weights: "Weights", config: Config, budgets: Budgets
 ) -> Training:
     check_optimizer(optimizer)
     # With its gradient, state and results, and room for the next to arrive, such a leaf still fits.
@@ -277,22 +202,3 @@ def trace_training(
     leaves = zip(program.leaves, weights.masters, weights.given, strict=True)
     masters = (x.dtype if leaf.reads_weights else y.dtype for leaf, x, y in leaves)
     return Training(program, tuple(masters), config.delayed_update)
-
-
-def adopted_state(opt_state: Any, optimizer: OptimizerProgram) -> list[LazyArray]:
-    """The leaves of a state that the caller brings, checked against what the optimizer makes."""
-    paths, tree = jax.tree.flatten_with_path(opt_state)
-    remedy = "Pass the state of this optimizer on these params, or None to start afresh."
-    if tree != optimizer.state_tree:
-        raise Error(f"opt_state does not have the structure of optimizer.init(params). {remedy}")
-    leaves: list[LazyArray] = []
-    given = optimizer.keys.unwrap(leaf for _, leaf in paths)
-    for (path, _), leaf, wanted in zip(paths, given, optimizer.init.outputs, strict=True):
-        name = f"opt_state{jax.tree_util.keystr(path)}"
-        leaves.append(as_array(leaf, name))
-        if ((found := abstract(leaves[-1])).shape, found.dtype) != (wanted.shape, wanted.dtype):
-            raise Error(
-                f"{name} is {found.dtype}{list(found.shape)}, but the optimizer makes "
-                f"{wanted.dtype}{list(wanted.shape)}. {remedy}"
-            )
-    return list(map(Source, leaves, optimizer.init.outputs))

@@ -67,7 +67,9 @@ __attribute__((noinline)) void update_vectors(const Coefficients& coefficients, 
       const Floats w = load(weights + i);
       store(first + i, m);
       store(second + i, v);
-      store(weights + i, w + (c.step * direction + c.decay * w));
+      // Without decay, even an infinite weight has no part in its change.
+      const Floats change = c.step * direction;
+      store(weights + i, w + (c.decay == 0 ? change : change + c.decay * w));
     }
     if (copy) {
       for (std::size_t i = begin; i < end; i += kLanes) store(copy + i, load(weights + i));

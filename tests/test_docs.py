@@ -11,3 +11,11 @@ def test_the_manuals_example_runs(tmp_path, monkeypatch, capsys):
     assert names["predictions"].shape == (16, 8)
     assert names["engine"].stats().nvme.written_bytes > 0
     assert "optimizer state" in capsys.readouterr().out
+
+
+def test_the_offload_example_runs():
+    page = (Path(__file__).parents[1] / "docs" / "offload.md").read_text()
+    (example,) = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
+    names = {}
+    exec(example, names)
+    assert names["state"].opt_state.version == 2

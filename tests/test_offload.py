@@ -238,6 +238,29 @@ def test_too_little_host_memory_is_refused_with_enough(pure, offload):
     assert_close(to_numpy(state.params), expected("adamw").params)
 
 
+def test_a_second_state_that_does_not_fit_names_the_first(offload):
+    tx = offload(adamw(), host_memory=60_000)
+    tx.update(PARAMS, tx.init(PARAMS), PARAMS)
+    with pytest.raises(ji.BudgetError, match=r"close it, to free the .* of its earlier inits"):
+        tx.init(PARAMS)
+
+
+def test_extra_arguments_are_refused_and_odd_leaves_follow_optax(offload):
+    params = {"half": np.ones(3, np.float16), "mask": np.float32([-np.inf, 0]), "python": 2.0}
+    grads = {"half": np.float32([300, 400, 0]), "mask": np.float32([0, 1]), "python": 0.5}
+    parts = {"half": optax.sgd(1.0), "mask": optax.adam(0.1), "python": optax.adam(0.1)}
+    optimizer = optax.chain(
+        optax.clip_by_global_norm(1.0), optax.partition(parts, {x: x for x in parts})
+    )
+    tx = offload(optimizer)
+    with jax.set_mesh(jax.make_mesh((2,), ("data",))):
+        updates, state = tx.update(grads, tx.init(params), params)
+    wanted, _ = jax.jit(lambda g, p: optimizer.update(g, optimizer.init(p), p))(grads, params)
+    assert_close(to_numpy(updates), to_numpy(wanted))
+    with pytest.raises(ji.Error, match="no extra arguments, but got value"):
+        tx.update(grads, state, params, value=1.0)
+
+
 @pytest.mark.parametrize("name", ["scaled and clipped", "noise"])
 def test_the_pure_state_is_optaxs_own_in_pinned_memory_and_orbax_saves_it(name, offload, tmp_path):
     def kinds(state):
@@ -260,11 +283,11 @@ ON_ONE_CORE = """
 import os
 os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
 import jax, jax.numpy as jnp, optax, jinfinity as ji
+from jinfinity import _native
 jax.config.update("jax_num_cpu_devices", 2)
 mesh = jax.sharding.Mesh(jax.devices(), ("data",))
 # XLA copies an operand of over 100 KiB in the background, if it is not aligned.
 params = {"large": jnp.ones((202, 301)), "odd": jnp.ones(7), "other": jnp.ones((202, 301))}
-params = jax.device_put(params, jax.NamedSharding(mesh, jax.P()))
 parts = {"large": optax.adam(1e-3), "odd": optax.adam(1e-3), "other": optax.sgd(1e-3, 0.0)}
 config = ji.Config(delayed_update=True)
 tx = ji.offload(optax.partition(parts, {name: name for name in parts}), config)
@@ -274,22 +297,37 @@ def step(params, state):
     updates, state = tx.update(jax.tree.map(jnp.ones_like, params), state, params)
     return optax.apply_updates(params, updates), state
 
-state = tx.init(params)
-for _ in range(1001):
-    old, (params, state) = state, step(params, state)
-print(*(float(abs(x).max()) for x in params.values()))
-try:
-    jax.block_until_ready(step(params, old))
-except Exception as error:
-    print(error, flush=True)
-    os._exit(0)
+for first in (params, jax.device_put(params, jax.NamedSharding(mesh, jax.P()))):
+    params, state = first, tx.init(first)
+    for _ in range(1001):
+        old, (params, state) = state, step(params, state)
+        # XLA's CPU collectives deadlock by themselves if a loop runs far ahead of them.
+        if len(state.version.devices()) > 1:
+            state.version.block_until_ready()
+    print(*(float(abs(x).max()) for x in params.values()), end=" ")
+print()
+
+def fail_once(*args, **options):
+    _native.adamw = kernel
+    raise OSError("one shard is lost")
+
+kernel, exact = _native.adamw, ji.offload(optax.adam(1e-3))
+_native.adamw = fail_once
+fresh = exact.init(params)
+for attempt in (lambda: step(params, old), lambda: jax.jit(exact.update)(params, fresh, params)):
+    try:
+        jax.block_until_ready(attempt())
+    except Exception as error:
+        print(error, flush=True)
+os._exit(0)
 """
 
 
 @pytest.mark.slow
-def test_a_thousand_steps_on_one_core_end_and_a_stale_state_fails_under_jit():
+def test_a_thousand_steps_on_one_core_end_and_errors_under_jit_reach_the_caller():
     command = [sys.executable, "-c", ON_ONE_CORE]
     done = subprocess.run(command, capture_output=True, text=True, timeout=180, check=True)
     ends, _, error = done.stdout.partition("\n")
-    assert [float(x) < 1e-4 for x in ends.split()] == [True] * 3
+    assert [float(x) < 1e-4 for x in ends.split()] == [True] * 6
     assert "stale: it is from step 1000" in error
+    assert "one shard is lost" in error

@@ -81,6 +81,21 @@ def test_a_leaf_that_is_stored_in_parts_is_updated_as_one(name, settings, tmp_pa
     assert "backward 2" in {event.name for event in run.stats.events}
 
 
+def test_a_tiled_whole_leaf_writes_all_its_narrow_copies_through_a_small_pool(tmp_path):
+    def loss_fn(params, x):
+        return sum((x * w.astype(np.float32)).mean() for w in params)
+
+    def init():
+        return [normal(i, 256, 128) for i in range(3)]
+
+    problem = Problem(loss_fn, init, lambda step: (np.round(features(step, (1, 128)) * 8),))
+    settings = {"param_tier": "nvme", "optimizer_tier": "nvme", "compute_dtype": "bfloat16"}
+    budgets = {"device_memory": 100_000, "host_memory": 1_300_000, "nvme_dir": tmp_path}
+    optimizer = optax.chain(optax.clip_by_global_norm(9.0), WHOLE["adafactor"])
+    run = streamed(problem, optimizer, 2, **settings, **budgets)
+    assert_close(run.params, resident(problem, optimizer, 2, compute_dtype="bfloat16").params)
+
+
 def test_lamb_needs_no_room_for_a_whole_leaf_but_adafactor_does(tmp_path):
     problem = Problem(
         lambda w, x: jnp.square(x @ w["head"]).mean(),
@@ -137,6 +152,13 @@ def test_a_step_that_is_not_finite_is_left_to_the_optimizer(tier):
     assert np.isnan(run.losses.pop(1))
     assert np.isnan(expected.losses.pop(1))
     assert_same_run(run, expected)
+
+
+def test_adam_leaves_an_infinite_weight_infinite():
+    params, config = np.float32([-np.inf, 0]), ji.Config(optimizer_tier="host")
+    with ji.Engine(lambda w, x: jnp.exp(w).sum(), params, optax.adam(0.5), config) as engine:
+        engine.step(None)
+        assert_close(to_numpy(engine.params), np.float32([-np.inf, -0.5]))
 
 
 def lora():

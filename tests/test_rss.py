@@ -13,6 +13,7 @@ import jax, jax.numpy as jnp, numpy as np, optax
 import jinfinity as ji
 
 model, mode, nvme_dir = sys.argv[1:]
+jax.config.update("jax_num_cpu_devices", 2 if mode == "mesh" else 1)
 key, x = jax.random.key(0), np.ones((8, 1024), np.float32)
 optimizer = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(1e-4))
 if model == "layers":
@@ -50,10 +51,12 @@ else:
     settings = {
         "mixed": {"compute_dtype": "bfloat16", "delayed_update": True, "delayed_update_after": 1},
         "muon": {},
+        "mesh": {"device_memory": "32MiB"},
     }.get(mode, {"nvme_io": mode})
     optimizer = optax.contrib.muon(1e-2, ns_steps=1) if mode == "muon" else optimizer
-    config = ji.Config(device_memory="64MiB", host_memory="64MiB", nvme_dir=nvme_dir, **settings)
-    with ji.Engine(loss_fn, init, optimizer, config) as engine:
+    settings = {"device_memory": "64MiB", "host_memory": "64MiB", "nvme_dir": nvme_dir} | settings
+    mesh = jax.make_mesh((2,), ("data",)) if mode == "mesh" else None
+    with ji.Engine(loss_fn, init, optimizer, ji.Config(**settings), mesh=mesh) as engine:
         losses = [engine.step(x).loss for _ in range(2)] + [engine.apply(loss_fn, x)]
         assert losses[0] > losses[1] > losses[2], losses
         assert np.isfinite(jax.tree.leaves(engine.params)[-1][-2:]).all()
@@ -75,7 +78,7 @@ print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss // 1024)
         ("matrix", "direct"),
         *(
             pytest.param("layers", mode, marks=pytest.mark.exhaustive)
-            for mode in ("tensorstore", "resident", "mixed", "muon", "offload")
+            for mode in ("tensorstore", "resident", "mixed", "muon", "offload", "mesh")
         ),
     ],
 )

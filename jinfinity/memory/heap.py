@@ -26,25 +26,33 @@ _OVERHEAD, _TOLERANCE = 480 * MiB, 64 * MiB
 
 
 class Heap:
-    """It does nothing until `allow`, or without glibc."""
+    """It does nothing without glibc."""
 
     def __init__(self) -> None:
-        self._libc: ctypes.CDLL | None = None
-        self._ceiling = 0
+        has_glibc = platform.libc_ver()[0] == "glibc" and _STATM.exists()
+        self._libc = ctypes.CDLL(None) if has_glibc else None
+        self._ceiling: int | None = None
 
     def allow(self, nbytes: int) -> None:
         """Lets the process grow by `nbytes` from what it really uses now."""
-        if platform.libc_ver()[0] == "glibc" and _STATM.exists():
-            self._libc = ctypes.CDLL(None)
+        if self._libc is not None:
             self._libc.malloc_trim(0)
             self._ceiling = max(_sizes()[1], _OVERHEAD) + nbytes
 
+    def trim_for(self, nbytes: int) -> None:
+        """Gives back what malloc keeps, if XLA is about to take much on the host."""
+        if self._libc is not None and nbytes >= _ALWAYS_MAPPED:
+            self._libc.malloc_trim(0)
+
     @contextlib.contextmanager
     def dispatching(self, scratch_bytes: int, output_bytes: int, devices: int) -> Iterator[None]:
-        """Surrounds the asynchronous start of a computation that allocates this much on each."""
-        if self._libc is not None:
-            self._make_room(self._libc, devices * (scratch_bytes + output_bytes))
-        if self._libc is None or scratch_bytes < _ALWAYS_MAPPED:
+        """Surrounds the asynchronous start of a computation that allocates this much on each.
+
+        It does nothing until `allow`.
+        """
+        if self._libc is not None and self._ceiling is not None:
+            _make_room(self._libc, self._ceiling - devices * (scratch_bytes + output_bytes))
+        if self._libc is None or self._ceiling is None or scratch_bytes < _ALWAYS_MAPPED:
             yield
             return
         size, known = _sizes()[0], set(_MAPS.read_bytes().splitlines())
@@ -60,14 +68,15 @@ class Heap:
                 address, length = ctypes.c_void_p(start), ctypes.c_size_t(stop - start)
                 self._libc.madvise(address, length, mmap.MADV_HUGEPAGE)
 
-    def _make_room(self, libc: ctypes.CDLL, nbytes: int) -> None:
-        if _sizes()[1] + nbytes > self._ceiling:
-            libc.malloc_trim(0)
-            if _sizes()[1] + nbytes > self._ceiling + _TOLERANCE:
-                # Trimming misses the top of each thread's arena. Only these settings reach that,
-                # at the price of page faults for every large array in the process.
-                libc.mallopt(_M_MMAP_THRESHOLD, MiB)
-                libc.mallopt(_M_TRIM_THRESHOLD, MiB)
+
+def _make_room(libc: ctypes.CDLL, ceiling: int) -> None:
+    if _sizes()[1] > ceiling:
+        libc.malloc_trim(0)
+        if _sizes()[1] > ceiling + _TOLERANCE:
+            # Trimming misses the top of each thread's arena. Only these settings reach that, at the
+            # price of page faults for every large array in the process.
+            libc.mallopt(_M_MMAP_THRESHOLD, MiB)
+            libc.mallopt(_M_TRIM_THRESHOLD, MiB)
 
 
 def _sizes() -> list[int]:

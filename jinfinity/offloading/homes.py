@@ -3,13 +3,13 @@
 import itertools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import AbstractMesh, PartitionSpec
 
+from jinfinity.errors import Error
 from jinfinity.offloading import shards
 from jinfinity.offloading.shards import Divided, call_host, divide
 from jinfinity.offloading.stepping import Arrays, Bucket
@@ -19,7 +19,11 @@ from jinfinity.program.optimizer import OptimizerProgram
 
 
 class Stored:
-    """State in `stores`, reached through callbacks. The token is the store's id and version."""
+    """State in `stores`, reached through callbacks.
+
+    The token is the store's id, its version, and whether a callback has failed. None raises by
+    itself, because the other devices would wait for ever in their next collective.
+    """
 
     def __init__(
         self,
@@ -53,14 +57,11 @@ class Stored:
         local = max(mesh.size // jax.process_count(), 1)
         sizes = [local * nbytes(bucket) for bucket in order]
         # JAX makes two copies of each operand.
-        self._transit_bytes = 2 * max(sizes, default=0) if shards.copies_operands() else 0
-        stores.shelves.check_fit(sum(sizes), self._transit_bytes)
+        self._sizes = sum(sizes), 2 * max(sizes, default=0) if shards.copies_operands() else 0
+        stores.shelves.check_fit(*self._sizes, is_new=False)
 
     def fetch(self, bucket: Bucket) -> list[list[jax.Array]]:
-        def fetch(at: Address, _: Any, outputs: list[np.ndarray]) -> None:
-            self._stores.fetch(at, outputs)
-
-        arrays = iter(self._call(fetch, bucket, [], self._types_of(bucket)))
+        arrays = iter(self._call(Stores.fetch, bucket, [], self._types_of(bucket)))
         states = [list(itertools.islice(arrays, len(self._types[x]))) for x in bucket.leaves]
         for leaf, state in zip(bucket.leaves, states, strict=True):
             # A store starts as zeros.
@@ -71,25 +72,31 @@ class Stored:
         return states
 
     def keep(self, bucket: Bucket, states: Sequence[Arrays]) -> None:
-        def keep(at: Address, inputs: list[np.ndarray], _: Any) -> None:
-            self._stores.keep(at, inputs)
-
         arrays = itertools.chain.from_iterable(states)
-        self._call(keep, bucket, list(zip(arrays, self._types_of(bucket), strict=True)), [])
+        self._call(Stores.keep, bucket, list(zip(arrays, self._types_of(bucket), strict=True)), [])
 
     def adamw(
         self, bucket: Bucket, coefficients: jax.Array, gradients: Arrays
     ) -> tuple[jax.Array, Arrays]:
-        def adamw(at: Address, inputs: list[np.ndarray], outputs: list[np.ndarray]) -> None:
-            self._stores.adamw(at, inputs[0], inputs[1:], outputs[0], outputs[1:])
-
         types = [self._types[leaf][0] for leaf in bucket.leaves]
         inputs = [(coefficients, Divided(coefficients.shape, np.float32))]
         inputs += zip(gradients, types, strict=True)
         decays, *rests = self._call(
-            adamw, bucket, inputs, [Divided((len(types),), np.float32), *types]
+            Stores.adamw, bucket, inputs, [Divided((len(types),), np.float32), *types]
         )
         return decays, rests
+
+    def finish(self) -> None:
+        """Raises, on every device, what any callback has met."""
+        stores = self._stores
+
+        def callback(header: list[int], *_: object) -> bool:
+            store, _version, has_failed, _shard = header
+            if has_failed:
+                raise stores.failures.get(store) or Error("Another process's update has failed.")
+            return False
+
+        self.token, _ = call_host(callback, self._mesh, self.token, [], [])
 
     def _types_of(self, bucket: Bucket) -> list[Divided]:
         return [like for leaf in bucket.leaves for like in self._types[leaf]]
@@ -101,11 +108,17 @@ class Stored:
         inputs: Sequence[tuple[jax.Array, Divided]],
         outputs: Sequence[Divided],
     ) -> list[jax.Array]:
-        rest = bucket.number, self._layout, self._transit_bytes
+        stores, rest = self._stores, (bucket.number, self._layout, *self._sizes)
 
-        def callback(header: np.ndarray, *arrays: list[np.ndarray]) -> None:
-            store, version, shard = header.tolist()
-            action(Address(store, version, shard, *rest), *arrays)
+        def callback(header: list[int], *arrays: list[np.ndarray]) -> bool:
+            store, version, has_failed, shard = header
+            try:
+                if not has_failed:
+                    action(stores, Address(store, version, shard, *rest), *arrays)
+            except Exception as error:
+                stores.failures[store] = error
+                return True
+            return False
 
         self.token, results = call_host(callback, self._mesh, self.token, inputs, outputs)
         return results

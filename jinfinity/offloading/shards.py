@@ -14,8 +14,11 @@ from jax.sharding import AbstractMesh, PartitionSpec
 from jinfinity.layout import Shape
 from jinfinity.sharding import axes_of
 
-Callback = Callable[[np.ndarray, list[np.ndarray], list[np.ndarray]], None]
-"""Takes the token with the shard's number appended, and the inputs. Fills the outputs."""
+Callback = Callable[[list[int], list[np.ndarray], list[np.ndarray]], bool]
+"""Takes the token with the shard's number appended, and the inputs, and fills the outputs.
+
+It says whether it failed, which every device then finds in the token's last element.
+"""
 
 
 class Divided(NamedTuple):
@@ -64,7 +67,7 @@ def call_host(
         header = jnp.append(token, jnp.asarray(shard, token.dtype))
         types = [jax.ShapeDtypeStruct(token.shape, token.dtype), *(x.shard(mesh) for x in outputs)]
         token, *results = _call(callback, types, header, arrays)
-        return token, results
+        return jax.lax.pmax(token, mesh.axis_names) if mesh.axis_names else token, results
 
     arrays = [array for array, _ in inputs]
     if not (free := set(mesh.axis_names) - set(mesh.manual_axes)):
@@ -87,8 +90,8 @@ def copies_operands() -> bool:
 def _call(callback: Callback, types: list[Any], header: jax.Array, arrays: list[jax.Array]) -> Any:
     def in_place(_: object, outputs: Sequence[Any], header: Any, arrays: Sequence[Any]) -> None:
         header, (token, *outputs) = np.asarray(header), map(np.asarray, outputs)
-        callback(header, list(map(np.asarray, arrays)), outputs)
         token[:] = header[:-1]
+        token[-1] |= callback(header.tolist(), list(map(np.asarray, arrays)), outputs)
 
     def copying(header: Any, arrays: Sequence[Any]) -> list[np.ndarray]:
         outputs = [np.empty(like.shape, like.dtype) for like in types]

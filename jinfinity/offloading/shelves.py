@@ -44,15 +44,27 @@ class Shelves:
         self._lock = threading.Lock()
         self._count = 0
 
-    def check_fit(self, nbytes: int, transit_bytes: int) -> None:
-        """Refuses a state that would not fit even alone, while that much more is on its way."""
-        self._check(nbytes, transit_bytes + self._buffer_bytes)
+    def check_fit(self, nbytes: int, transit_bytes: int, *, is_new: bool) -> None:
+        """Refuses a state that does not fit while `transit_bytes` are on their way.
 
-    def check_disk(self, nbytes: int) -> None:
-        """Refuses one more state of this size, if the disk cannot take its part."""
-        if self._has_disk and self._nvme_dir:
-            need = nbytes - (self._room if self._config.optimizer_tier == "auto" else 0)
-            check_free(self._nvme_dir, need)
+        If it `is_new`, it must fit beside the others, and otherwise alone.
+        """
+        held = self._budget - self._buffer_bytes - self._room if is_new else 0
+        need = self._buffer_bytes + transit_bytes + (0 if self._has_disk else held + nbytes)
+        if need > self._budget:
+            # The buffers grow with the budget.
+            ways = [f"Raise host_memory to {format_size(need * 5 // 4 + 16 * PAGE)}"]
+            if not self._has_disk:
+                ways.append("set nvme_dir and leave optimizer_tier at 'auto'")
+            if held:
+                ways.append(f"close it, to free the {format_size(held)} of its earlier inits")
+            raise BudgetError(
+                f"The offloaded optimizer needs {format_size(need)} on the host, but host_memory "
+                f"is {format_size(self._budget)}. {', or '.join(ways)}."
+            )
+        if is_new and self._has_disk and self._nvme_dir:
+            room = self._room if self._config.optimizer_tier == "auto" else 0
+            check_free(self._nvme_dir, nbytes - room)
 
     def add(self, row_bytes: Sequence[int], columns: int, transit_bytes: int) -> Table:
         """A new table. It leaves `transit_bytes` of the host free."""
@@ -100,17 +112,6 @@ class Shelves:
         if self._nvme is not None:
             self._nvme.close()
 
-    def _check(self, nbytes: int, taken: int) -> None:
-        if (need := taken + (0 if self._has_disk else nbytes)) > self._budget:
-            # The buffers grow with the budget.
-            ways = [f"Raise host_memory to {format_size(need * 5 // 4 + 16 * PAGE)}"]
-            if not self._has_disk:
-                ways.append("set nvme_dir and leave optimizer_tier at 'auto'")
-            raise BudgetError(
-                f"The offloaded state and its buffers need {format_size(need)} on the "
-                f"host, but host_memory is {format_size(self._budget)}. {', or '.join(ways)}."
-            )
-
     def _add_slot(self, windows: Sequence[Window], transit_bytes: int) -> Slot:
         self._count += 1
         slot = pack(f"state-{self._count}", [Entry.plain(window, np.uint8) for window in windows])
@@ -118,7 +119,6 @@ class Shelves:
         if self._has_disk and not (fits and self._config.optimizer_tier == "auto"):
             self._add_on_disk(slot)
         else:
-            self._check(slot.nbytes, self._budget - self._room + transit_bytes)
             self._room -= slot.nbytes
             self._memory[slot] = allocate(slot.nbytes)
         return slot

@@ -118,7 +118,8 @@ def step(
             coefficients = jnp.stack([scalars[x.adam] for x in leaves if x.adam is not None])
             decays, rests = home.adamw(bucket, coefficients, [gradients[i] for i in bucket.leaves])
             for i, (leaf, rest) in enumerate(zip(bucket.leaves, rests, strict=True)):
-                updates[leaf] = rest + decays[i] * weights[leaf]
+                # Without decay, even an infinite weight has no part in the update.
+                updates[leaf] = jnp.where(decays[i] == 0, rest, rest + decays[i] * weights[leaf])
             continue
         states = []
         for leaf, (*arrays, pending) in zip(bucket.leaves, operands(bucket), strict=True):

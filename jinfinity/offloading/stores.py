@@ -1,6 +1,7 @@
 """The host's side of `offload`: what its callbacks do. Nothing here may call JAX."""
 
 import threading
+import weakref
 from collections.abc import Hashable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -14,6 +15,7 @@ from jinfinity.offloading.shelves import Shelves, Table
 from jinfinity.optim import native
 from jinfinity.program.adam import COEFFICIENTS
 
+_Arrays = Sequence[np.ndarray]
 _DECAY = COEFFICIENTS.index("decay")
 _ALL, _MOMENTS, _PENDING = slice(None), slice(2), slice(2, 3)
 
@@ -23,6 +25,7 @@ class Address(NamedTuple):
 
     Attributes:
         layout: Equal for calls that divide the state in the same way.
+        nbytes: The size of the store, in this process.
         transit_bytes: The host memory that callbacks need for their operands.
     """
 
@@ -31,6 +34,7 @@ class Address(NamedTuple):
     shard: int
     bucket: int
     layout: Hashable
+    nbytes: int
     transit_bytes: int
 
 
@@ -60,19 +64,23 @@ class Stores:
         self._stores: dict[int, _Store] | None = {}
         self._background = ThreadPoolExecutor(1, "jinfinity-delayed")
         self._lock = threading.RLock()
+        self.failures: dict[int, Exception] = {}
+        """For a store, what a callback has met and the step has still to raise."""
+        # A compiled step holds this object, and may outlive the transformation.
+        self._release = weakref.finalize(self, _release, self._background, self.shelves)
 
     def check(self, store: int, version: int) -> None:
         """Raises unless this handle is the newest of its store."""
         found = self._open_stores().get(store)
         _check_version(version, found.version if found else 0)
 
-    def fetch(self, at: Address, outputs: Sequence[np.ndarray]) -> None:
+    def fetch(self, at: Address, _: _Arrays, outputs: _Arrays) -> None:
         def copy(row: int, span: slice, stored: np.ndarray) -> None:
             _bytes(outputs[row])[span] = stored
 
         self.shelves.visit(self._cell(at, outputs, 1, changes=False).table, _ALL, copy, "r")
 
-    def keep(self, at: Address, arrays: Sequence[np.ndarray]) -> None:
+    def keep(self, at: Address, arrays: _Arrays, _: _Arrays) -> None:
         def copy(row: int, span: slice, stored: np.ndarray) -> None:
             stored[:] = _bytes(arrays[row])[span]
 
@@ -80,18 +88,12 @@ class Stores:
         self.shelves.visit(cell.table, _ALL, copy, "w")
         cell.version = at.version + 1
 
-    def adamw(
-        self,
-        at: Address,
-        coefficients: np.ndarray,
-        gradients: Sequence[np.ndarray],
-        decays: np.ndarray,
-        updates: Sequence[np.ndarray],
-    ) -> None:
-        """Fills `updates` but for the weight decay, whose factors go in `decays`.
+    def adamw(self, at: Address, inputs: _Arrays, outputs: _Arrays) -> None:
+        """From coefficients and gradients to factors of weight decay and the rest of the updates.
 
-        So the weights need not come to the host. If delayed, both are those of the call before.
+        So the weights need not come to the host. If delayed, the outputs are the last call's.
         """
+        (coefficients, *gradients), (decays, *updates) = inputs, outputs
         cell = self._cell(at, gradients, 2 if self._delayed_from is None else 3, changes=True)
         coefficients = coefficients.copy()
 
@@ -127,8 +129,7 @@ class Stores:
 
     def close(self) -> None:
         self._stores = None
-        self._background.shutdown(cancel_futures=True)
-        self.shelves.close()
+        self._release()
 
     def _open_stores(self) -> dict[int, _Store]:
         if self._stores is None:
@@ -142,6 +143,7 @@ class Stores:
             stores = self._open_stores()
             if at.store not in stores:
                 _check_version(at.version, 0)
+                self.shelves.check_fit(at.nbytes, at.transit_bytes, is_new=True)
             store = stores.setdefault(at.store, _Store(at.layout))
             if store.layout != at.layout:
                 raise Error(
@@ -156,6 +158,11 @@ class Stores:
             if changes:
                 cell.version, store.version = -1, at.version + 1
             return cell
+
+
+def _release(background: ThreadPoolExecutor, shelves: Shelves) -> None:
+    background.shutdown(cancel_futures=True)
+    shelves.close()
 
 
 def _check_version(given: int, stored: int) -> None:

@@ -4,7 +4,6 @@ import abc
 import contextlib
 import dataclasses
 import secrets
-import weakref
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
@@ -24,7 +23,7 @@ from jinfinity.offloading.stores import Stores
 from jinfinity.program.optimizer import OptimizerProgram
 from jinfinity.program.splitting import split_optimizer
 from jinfinity.sizes import MiB, format_size, parse_size
-from jinfinity.tracing import abstract, blaming, check_config, check_optimizer
+from jinfinity.tracing import abstract, as_array, blaming, check_config, check_optimizer
 
 _BUCKET_BYTES = 32 * MiB
 _Specs = Sequence[PartitionSpec | None]
@@ -103,7 +102,12 @@ class _Transformation(abc.ABC):
         # Under a jit of the caller's, this one is inlined.
         self._jitted = jax.jit(self._update_on_mesh)
 
-    def update(self, updates: Any, state: Any, params: Any = None, **_: Any) -> tuple[Any, Any]:
+    def update(self, updates: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
+        if extra:
+            raise Error(
+                f"An offloaded optimizer takes no extra arguments, but got {', '.join(extra)}. "
+                "Apply the transformation that needs them separately, before or after it."
+            )
         return self._jitted(updates, state, params)
 
     @abc.abstractmethod
@@ -112,21 +116,21 @@ class _Transformation(abc.ABC):
     def close(self) -> None:  # noqa: B027
         """Frees what the garbage collector would not."""
 
-    def _program(self, params: Any, *, has_params: bool = True) -> OptimizerProgram:
-        types, tree = jax.tree.flatten(jax.tree.map(abstract, params))
-        key, optimizer = (
-            (tree, tuple(types), has_params, jax.sharding.get_abstract_mesh()),
-            self._optimizer,
-        )
+    def _program(
+        self, params: Any, gradients: Any = None, *, has_params: bool = True
+    ) -> OptimizerProgram:
+        types, tree = jax.tree.flatten(jax.tree.map(abstract, (params, gradients)))
+        key = (tree, tuple(types), has_params, jax.sharding.get_abstract_mesh())
+        optimizer = self._optimizer
         if not has_params:
             optimizer = optax.GradientTransformation(
                 optimizer.init, lambda updates, state, _: self._optimizer.update(updates, state)
             )
         if key not in self._programs:
+            params, gradients = jax.tree.unflatten(tree, types)
             with blaming("The optimizer"):
-                self._programs[key] = split_optimizer(
-                    optimizer, jax.tree.unflatten(tree, types), applies=False
-                )
+                program = split_optimizer(optimizer, params, gradients=gradients, applies=False)
+            self._programs[key] = program
         return self._programs[key]
 
     def _update_on_mesh(self, gradients: Any, state: Any, params: Any) -> tuple[Any, Any]:
@@ -152,12 +156,15 @@ class _Transformation(abc.ABC):
         self, gradients: Any, state: Any, params: Any, mesh: AbstractMesh, specs: _Specs
     ) -> tuple[Any, Any]:
         weights, tree = jax.tree.flatten(gradients if params is None else params)
-        program = self._program(jax.tree.unflatten(tree, weights), has_params=params is not None)
         # The gradient of an integer has a type of its own, which takes no arithmetic.
         gradients = [
-            jnp.zeros_like(weight) if x.dtype == jax.dtypes.float0 else x.astype(weight.dtype)
+            jnp.zeros_like(weight)
+            if x.dtype == jax.dtypes.float0
+            else x.astype(jnp.promote_types(x.dtype, weight.dtype))
             for x, weight in zip(jax.tree.leaves(gradients), weights, strict=True)
         ]
+        trees = (jax.tree.unflatten(tree, leaves) for leaves in (weights, gradients))
+        program = self._program(*trees, has_params=params is not None)
         updates, state = self._step(program, gradients, state, weights, mesh, specs)
         return jax.tree.unflatten(tree, updates), state
 
@@ -177,15 +184,14 @@ class _Handled(_Transformation):
     def __init__(self, optimizer: optax.GradientTransformation, config: Config) -> None:
         super().__init__(optimizer, config)
         self._stores = Stores(config, self._host_memory)
-        weakref.finalize(self, self._stores.close)
         # Under jit, a mesh with automatic axes does not tell how an array is sharded.
         self._specs: dict[Hashable, _Specs] = {}
 
     def init(self, params: Any) -> Handle:
+        params = _arrays(params)
         program, weights = self._program(params), jax.tree.leaves(params)
         need = _offloaded_bytes(program) // jax.process_count()
-        self._stores.shelves.check_fit(need, 0)
-        self._stores.shelves.check_disk(need)
+        self._stores.shelves.check_fit(need, 0, is_new=True)
         specs = [getattr(_sharding(x), "spec", None) for x in weights]
         self._specs.setdefault(tuple(map(abstract, weights)), specs)
         shared = program.init.of(program.init.outputs[index] for index in program.shared_state)
@@ -196,11 +202,9 @@ class _Handled(_Transformation):
             state,
             is_leaf=lambda x: x is not state and not jax.tree.leaves(x),
         )
-        # A callback, so that each run of a jitted init makes a new store and eval_shape makes none.
-        store = io_callback(_new_store, jax.ShapeDtypeStruct((), np.int32))
-        return Handle(store, jnp.zeros((), np.int32), inner)
+        return Handle(_new_store(), jnp.zeros((), np.int32), inner)
 
-    def update(self, updates: Any, state: Any, params: Any = None, **_: Any) -> tuple[Any, Any]:
+    def update(self, updates: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
         if not isinstance(state, Handle):
             raise Error(
                 f"The state is a {type(state).__name__}, not what this offloaded optimizer's init "
@@ -209,7 +213,7 @@ class _Handled(_Transformation):
         if not isinstance(state.version, jax.core.Tracer):
             # From a callback, the error would arrive late and wrapped in one of JAX's.
             self._stores.check(int(state.store), int(state.version))
-        return super().update(updates, state, params)
+        return super().update(updates, state, params, **extra)
 
     def close(self) -> None:
         # Steps that are still running need the store. Their errors are for whoever waits for them.
@@ -229,7 +233,7 @@ class _Handled(_Transformation):
         config, order = self._config, buckets(program, self._bucket_bytes, has_kernel=True)
         known = self._specs.get(tuple(map(abstract, weights)), specs)
         specs = [x if x is not None else y for x, y in zip(specs, known, strict=True)]
-        token = jnp.stack([state.store, state.version])
+        token = jnp.stack([state.store, state.version, jnp.int32(0)])
         home = Stored(
             self._stores,
             token,
@@ -243,11 +247,14 @@ class _Handled(_Transformation):
         is_late = state.version >= config.delayed_update_after if config.delayed_update else None
         shared, tree = jax.tree.flatten(state.inner)
         updates, shared = step(program, order, home, gradients, weights, shared, is_late)
-        return updates, Handle(home.token[0], home.token[1] + 1, jax.tree.unflatten(tree, shared))
+        home.finish()
+        token, updates = jax.lax.optimization_barrier((home.token, updates))
+        return updates, Handle(token[0], token[1] + 1, jax.tree.unflatten(tree, shared))
 
 
 class _Pure(_Transformation):
     def init(self, params: Any) -> Any:
+        params = _arrays(params)
         program, weights = self._program(params), jax.tree.leaves(params)
         if (need := _offloaded_bytes(program) // jax.process_count()) > self._host_memory:
             raise BudgetError(
@@ -260,12 +267,16 @@ class _Pure(_Transformation):
             for index in update.state:
                 # One at a time, so that the device never holds more.
                 (array,) = program.init.of([program.init.outputs[index]])(*weights)
-                if sharding := _sharding(weight):
-                    spec = sharding.spec if array.shape == weight.shape else PartitionSpec()
-                    array = jax.device_put(array, sharding.update(spec=spec))
+                array = _beside(array, weight)
                 leaves[index] = jax.device_put(array, jax.memory.Space.Host)
         shared = program.init.of(program.init.outputs[index] for index in program.shared_state)
-        leaves.update(zip(program.shared_state, map(jnp.array, shared(*weights)), strict=True))
+        leaves.update(
+            zip(
+                program.shared_state,
+                (_beside(x, weights[0]) for x in shared(*weights)),
+                strict=True,
+            )
+        )
         return program.state_tree.unflatten(program.keys.wrap([leaves[i] for i in sorted(leaves)]))
 
     def _step(
@@ -291,10 +302,27 @@ def _offloaded_bytes(program: OptimizerProgram) -> int:
     return sum(program.init.outputs[i].nbytes for leaf in program.leaves for i in leaf.state)
 
 
-def _sharding(array: Any) -> NamedSharding | None:
-    sharding = None if isinstance(array, jax.core.Tracer) else getattr(array, "sharding", None)
-    return sharding if isinstance(sharding, NamedSharding) else None
+def _arrays(params: Any) -> Any:
+    return jax.tree.map(lambda leaf: as_array(leaf, "A leaf of params"), params)
 
 
-def _new_store() -> np.int32:
-    return np.int32(secrets.randbits(31))
+def _sharding(array: Any) -> Any:
+    return None if isinstance(array, jax.core.Tracer) else getattr(array, "sharding", None)
+
+
+def _beside(array: Any, weight: Any) -> jax.Array:
+    """A copy on the devices of `weight`, and sharded like it if it has its shape."""
+    sharding = _sharding(weight)
+    if isinstance(sharding, NamedSharding) and np.shape(array) != weight.shape:
+        sharding = sharding.update(spec=PartitionSpec())
+    return jax.device_put(jnp.array(array), sharding)
+
+
+def _new_store() -> jax.Array:
+    def draw() -> np.int32:
+        return np.int32(secrets.randbits(31))
+
+    if not isinstance(jax.lax.optimization_barrier(np.int32(0)), jax.core.Tracer):
+        return jnp.asarray(draw())
+    # So each run of a jitted init makes a new store, and eval_shape makes none.
+    return io_callback(draw, jax.ShapeDtypeStruct((), np.int32))

@@ -46,12 +46,14 @@ def split_optimizer(
     params: Any,
     whole_bytes: float = math.inf,
     *,
+    gradients: Any = None,
     applies: bool = True,
 ) -> OptimizerProgram:
     """Analyses `optimizer` on a pytree of abstract `params`.
 
     Args:
         whole_bytes: A leaf up to this size is updated whole if that saves a pass over it.
+        gradients: Their types, if not those of `params`.
         applies: If False, formulas give optax's updates in place of the new weights.
     """
     typed, state_tree = trace(optimizer.init, params)
@@ -65,7 +67,8 @@ def split_optimizer(
         updates, state = optimizer.update(gradients, state, params)
         return optax.apply_updates(params, updates), keys.unwrap(state_tree.flatten_up_to(state))
 
-    graph, _ = trace(update, params, params, [value.abstract() for value in init.outputs])
+    gradients = params if gradients is None else gradients
+    graph, _ = trace(update, gradients, params, [value.abstract() for value in init.outputs])
     if any(op.name in _INLINED for op in graph.ops):
         graph = _Inliner().rewrite(graph)
     count = len(init.inputs)

@@ -86,6 +86,7 @@ class Performer:
             updater.settle(action.pass_, is_last=action.is_last)
             return
         assert isinstance(action, act.Optimize)
+        self.heap.trim_for(0 if action.on_device else action.scratch())
         group = {}
         for chunk, *places in action.group:
             group[chunk] = Arrays(*(self._arrays(x, job) if x else [] for x in places))

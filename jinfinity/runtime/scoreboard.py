@@ -21,7 +21,7 @@ class Task:
     action: Action
     job: Any
     device_bytes: int = 0
-    buffer: Buffer | None = None
+    buffers: list[Buffer] = field(default_factory=list)
     waiting: int = 0
     dependents: list["Task"] = field(default_factory=list)
     is_done: bool = False
@@ -56,7 +56,7 @@ class Scoreboard:
                 if isinstance(place, Register):
                     task.device_bytes += place.nbytes
                 elif isinstance(place, Buffer):
-                    task.buffer = place
+                    task.buffers.append(place)
             reads |= {x.lender for x in reads | writes if isinstance(x, Register) and x.lender}
 
         before = {self._writer[name] for name in reads | writes if name in self._writer}
@@ -75,7 +75,7 @@ class Scoreboard:
 
         for claim, queue in (
             (task.device_bytes, self._device_queue),
-            (task.buffer, self._pool_queue),
+            (task.buffers, self._pool_queue),
         ):
             if claim:
                 queue.append(task)
@@ -101,20 +101,19 @@ class Scoreboard:
         while queue and self._granted + queue[0].device_bytes <= self.capacity:
             self._granted += queue[0].device_bytes
             unblocked.append(queue.popleft())
-        while self._pool_queue and self._claim(self._pool_queue[0].buffer):
+        while self._pool_queue and self._claim(self._pool_queue[0].buffers):
             unblocked.append(self._pool_queue.popleft())
         ready = []
         for task in unblocked:
             task.waiting -= 1
             if not task.waiting:
                 self.device_bytes += task.device_bytes
-                self.pool_bytes += task.buffer.slot.nbytes if task.buffer else 0
+                self.pool_bytes += sum(buffer.nbytes for buffer in task.buffers)
                 ready.append(task)
         return ready
 
-    def _claim(self, buffer: Buffer | None) -> bool:
-        assert buffer is not None
-        if any(x.offset < buffer.end and buffer.offset < x.end for x in self._buffers):
+    def _claim(self, buffers: list[Buffer]) -> bool:
+        if any(x.offset < new.end and new.offset < x.end for new in buffers for x in self._buffers):
             return False
-        self._buffers.add(buffer)
+        self._buffers.update(buffers)
         return True
