@@ -36,16 +36,18 @@ $(@D)/bin/python -m pip install --quiet --no-compile --constraint constraints.tx
 touch $@
 endef
 
-.PHONY: demo test lint clean
+.PHONY: demo environment test lint clean
 
 demo: $(DEMO_ENV)/installed
 	$(DEMO_ENV)/bin/jinfinity train
 
-test: $(TEST_ENV)/installed-$(EXTRAS)
+environment: $(TEST_ENV)/installed-$(EXTRAS)
+
+test: environment
 	$(TEST_ENV)/bin/pytest --numprocesses auto --maxprocesses 4 $(PYTEST_ARGS)
 
 # mypy reads the dependencies' types, so the linters share the tests' environment.
-lint: $(TEST_ENV)/installed-$(EXTRAS)
+lint: environment
 	$(TEST_ENV)/bin/ruff check
 	$(TEST_ENV)/bin/ruff format --check
 	$(TEST_ENV)/bin/mypy

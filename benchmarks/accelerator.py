@@ -20,17 +20,17 @@ import numpy as np
 import optax
 from contenders import machine
 from flax import nnx
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import jinfinity as ji
 from jinfinity.memory.device import Links
 from jinfinity.memory.host import allocate
 from jinfinity.models.llama import Llama, LlamaConfig
 from jinfinity.sharding import Form
-from jinfinity.sizes import MiB, format_size
+from jinfinity.sizes import GiB, MiB, format_size
 
 DEVICES = jax.local_devices()
-MESH = jax.sharding.Mesh(DEVICES, ("data",))
+MESH = Mesh(DEVICES, ("data",))
 IS_SMALL = DEVICES[0].platform == "cpu"
 OPTIMIZER = optax.adamw(1e-4, eps=1e-4)
 
@@ -38,7 +38,10 @@ OPTIMIZER = optax.adamw(1e-4, eps=1e-4)
 class Job:
     """A Llama, and a batch of `rows` sequences for each device."""
 
-    def __init__(self, features: int, layers: int, rows: int, length: int) -> None:
+    def __init__(
+        self, features: int, layers: int, rows: int, length: int, mesh: Mesh = MESH
+    ) -> None:
+        self.mesh = mesh
         heads = max(features // 128, 2)
         config = LlamaConfig(
             vocab_size=4 * features,
@@ -53,7 +56,7 @@ class Job:
         self.init = lambda: nnx.state(Llama(config, rngs=nnx.Rngs(0)))
         self.graphdef, shapes = nnx.split(nnx.eval_shape(lambda: Llama(config, rngs=nnx.Rngs(0))))
         self.parameters = sum(leaf.size for leaf in jax.tree.leaves(shapes))
-        shape = (rows * len(DEVICES), length + 1)
+        shape = (rows * mesh.size, length + 1)
         self.batch = np.random.default_rng(0).integers(4 * features, size=shape, dtype=np.int32)
         self.tokens = shape[0] * length
 
@@ -61,7 +64,7 @@ class Job:
         return nnx.merge(self.graphdef, params).loss(batch)
 
     def engine(self, **settings: Any) -> ji.Engine:
-        return ji.Engine(self.loss, self.init, OPTIMIZER, ji.Config(**settings), mesh=MESH)
+        return ji.Engine(self.loss, self.init, OPTIMIZER, ji.Config(**settings), mesh=self.mesh)
 
     def resident(self, dtype: str) -> Callable[[], Any]:
         """Gives a function that takes a data-parallel step, and returns the weights."""
@@ -71,11 +74,11 @@ class Job:
             updates, state = OPTIMIZER.update(gradients, state, params)
             return optax.apply_updates(params, updates), state
 
-        everywhere = NamedSharding(MESH, PartitionSpec())
+        everywhere = NamedSharding(self.mesh, PartitionSpec())
         params = jax.jit(self.init, out_shardings=everywhere)()
         carry = params, jax.jit(OPTIMIZER.init, out_shardings=everywhere)(params)
         jitted = jax.jit(step, donate_argnums=(0, 1), out_shardings=everywhere)
-        batch = jax.device_put(self.batch, NamedSharding(MESH, PartitionSpec("data")))
+        batch = jax.device_put(self.batch, NamedSharding(self.mesh, PartitionSpec("data")))
 
         def run() -> Any:
             nonlocal carry
@@ -166,9 +169,10 @@ def transfers() -> None:
 
 
 def against_resident() -> None:
-    job = Job(128, 4, 4, 64) if IS_SMALL else Job(2048, 8, 8, 2048)
-    resident = job.resident("bfloat16")
     limit = (DEVICES[0].memory_stats() or {}).get("bytes_limit", 64 * MiB)
+    # At 16K tokens, a layer takes resident JAX about 3 GiB. The engine gets a quarter of the card.
+    job = Job(128, 4, 4, 64) if IS_SMALL else Job(2048, max(limit // (7 * GiB), 1), 8, 2048)
+    resident = job.resident("bfloat16")
     tiers = {"param_tier": "host", "optimizer_tier": "host", "device_memory": limit // 4}
     with job.engine(compute_dtype="bfloat16", **tiers) as engine:
         ours, theirs = median_seconds(lambda: engine.step(job.batch), resident)
@@ -182,15 +186,16 @@ def too_large(nvme_dir: str | None) -> None:
     features, rows, length = (128, 4, 64) if IS_SMALL else (4096, 8, 2048)
     # JAX's allocator takes three quarters of a card. A parameter has 14 bytes of state.
     card = (DEVICES[0].memory_stats() or {}).get("bytes_limit", 12 * MiB) * 4 // 3
-    layers = card * len(DEVICES) // (14 * 16 * features**2) + 1
-    job, budget = Job(features, layers, rows, length), {"device_memory": card} if IS_SMALL else {}
+    layers = card // (14 * 16 * features**2) + 1
+    job = Job(features, layers, rows, length, Mesh(DEVICES[:1], ("data",)))
+    budget = {"device_memory": card} if IS_SMALL else {}
     with job.engine(compute_dtype="bfloat16", nvme_dir=nvme_dir, **budget) as engine:
         (seconds,) = median_seconds(lambda: engine.step(job.batch), rounds=3)
         stats = engine.stats()
-    rate = 6 * job.parameters * job.tokens / seconds / len(DEVICES) / 1e12
+    rate = 6 * job.parameters * job.tokens / seconds / 1e12
     print(
         f"{job.parameters / 1e6:,.0f}M parameters, {format_size(14 * job.parameters)} of state, "
-        f"{job.tokens} tokens: {seconds:.2f} s a step, {rate:.3g} TFLOP/s a device at 6 FLOPs a "
+        f"{job.tokens} tokens: {seconds:.2f} s a step, {rate:.3g} TFLOP/s on one device at 6 FLOPs a "
         f"parameter and token, {stats.stall_seconds / stats.seconds:.0%} stalled"
     )
 
@@ -204,7 +209,10 @@ def main() -> int:
     is_right = parity()
     transfers()
     against_resident()
-    too_large(args.nvme_dir)
+    try:
+        too_large(args.nvme_dir)
+    except ji.BudgetError as error:
+        print(f"The large Llama was not run: {error}")
     return 0 if is_right else 1
 
 

@@ -4,7 +4,7 @@ from jinfinity.config import Config
 from jinfinity.engine import Engine, StepResult
 from jinfinity.errors import BudgetError, Error
 from jinfinity.losses import cross_entropy
-from jinfinity.offloading.transformation import offload
+from jinfinity.offloading.interface import offload
 from jinfinity.planner import plan
 
 __all__ = [

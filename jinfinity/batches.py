@@ -1,5 +1,7 @@
 """Splits a call's arguments over micro-batches and devices, and joins their results."""
 
+import functools
+import zlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,7 +11,7 @@ import numpy as np
 from jax.sharding import NamedSharding, Sharding
 
 from jinfinity.errors import Error
-from jinfinity.sharding import DATA, Spread
+from jinfinity.sharding import DATA, Form, Spread
 from jinfinity.tracing import Arguments, abstract, arguments
 
 
@@ -54,35 +56,52 @@ class MicroBatches:
 
 
 def joined(batch: Any, spread: Spread) -> Any:
-    """The batch of all processes. Each brings its own rows, unless an array is already global."""
+    """The batch of all processes. Each brings its own rows of a NumPy array."""
 
     def join(leaf: Any) -> Any:
         if isinstance(leaf, jax.ShapeDtypeStruct) or not getattr(leaf, "shape", ()):
             return leaf
-        if isinstance(leaf, jax.Array) and len(leaf.sharding.device_set) > 1:
+        if isinstance(leaf, jax.Array):
             # Off the caller's mesh, whose explicit axes would refuse most slices.
-            return jax.device_put(leaf, spread.sharding(*getattr(leaf.sharding, "spec", ())))
+            is_spread = len(leaf.sharding.device_set) > 1
+            return jax.device_put(leaf, _by_rows(leaf, spread)) if is_spread else leaf
         if len(spread.processes) == 1:
             return leaf
-        try:
-            local = np.asarray(leaf, abstract(leaf).dtype)
-            return jax.make_array_from_process_local_data(spread.sharding(DATA), local)
-        except ValueError as error:
+        parts = Form((spread.data_size,), (spread.data_size,), spread.sharding(DATA)).pieces
+        if len(parts) * len(spread.processes) != spread.data_size:
+            raise Error(
+                f"Several processes share a place on the mesh's {DATA!r} axis, so none has rows "
+                "of its own. Pass a global jax.Array, from jax.make_array_from_process_local_data."
+            )
+        if leaf.shape[0] % len(parts):
             raise Error(
                 f"This process's batch of shape {leaf.shape} cannot be split over its devices. "
-                f"Give it a multiple of {len(spread.local)} rows."
-            ) from error
+                f"Give it a multiple of {len(parts)} rows, or pass the whole as a jax.Array."
+            )
+        local = np.asarray(leaf, abstract(leaf).dtype)
+        return jax.make_array_from_process_local_data(spread.sharding(DATA), local)
 
     return jax.tree.map(join, batch) if spread.count > 1 else batch
+
+
+def described(args: tuple[Any, ...]) -> str:
+    """What must be the same in every process: the types, and a batch that is not in parts."""
+    types = [f"{x.dtype}{list(x.shape)}" for x in arguments(args).types]
+    for index, array in enumerate(arguments(args[:1]).arrays):
+        if isinstance(array, jax.Array) and array.is_fully_addressable and not _is_key(array):
+            types[index] += f" with checksum {zlib.crc32(np.asarray(array).tobytes()):x}"
+    return ", ".join(types)
+
+
+def _by_rows(array: Any, spread: Spread) -> Sharding:
+    divides = array.shape and array.shape[0] % spread.data_size == 0
+    return spread.sharding(DATA) if divides else spread.sharding()
 
 
 def input_shardings(args: Arguments, count: int, spread: Spread) -> list[Sharding]:
     """The first `count` arrays are split on their leading axis, if they can be."""
     return [
-        spread.sharding(DATA)
-        if index < count and x.shape and x.shape[0] % spread.data_size == 0
-        else spread.sharding()
-        for index, x in enumerate(args.types)
+        _by_rows(x, spread) if i < count else spread.sharding() for i, x in enumerate(args.types)
     ]
 
 
@@ -120,6 +139,8 @@ def _part(batch: Any, rest: tuple[Any, ...], index: int, count: int) -> tuple[An
         size = leaf.shape[0] // count
         if isinstance(leaf, jax.ShapeDtypeStruct):
             return jax.ShapeDtypeStruct((size, *leaf.shape[1:]), leaf.dtype)
+        if isinstance(leaf, jax.Array) and len(leaf.sharding.device_set) > 1:
+            return _rows(leaf, index * size, size, leaf.sharding)
         return leaf[index * size : (index + 1) * size]
 
     def folded(leaf: Any) -> Any:
@@ -129,6 +150,13 @@ def _part(batch: Any, rest: tuple[Any, ...], index: int, count: int) -> tuple[An
         return keys.reshape(leaf.shape)
 
     return jax.tree.map(rows, batch), *jax.tree.map(folded, rest)
+
+
+@functools.partial(jax.jit, static_argnums=(2, 3))
+def _rows(array: jax.Array, start: int, size: int, sharding: Sharding) -> jax.Array:
+    """Left to itself, XLA would give every device all of them."""
+    rows = jax.lax.dynamic_slice_in_dim(array, start, size)
+    return jax.lax.with_sharding_constraint(rows, sharding)
 
 
 def _check_divisible(batch: Any, count: int, devices: int) -> None:

@@ -15,7 +15,14 @@ import numpy as np
 import optax
 from jax.experimental.multihost_utils import process_allgather
 
-from jinfinity.batches import MicroBatches, handed_back, input_shardings, joined, placed_on
+from jinfinity.batches import (
+    MicroBatches,
+    described,
+    handed_back,
+    input_shardings,
+    joined,
+    placed_on,
+)
 from jinfinity.config import Config
 from jinfinity.errors import Error
 from jinfinity.layout import Box, LazyArray, extents, slices
@@ -29,7 +36,7 @@ from jinfinity.planning.placement import Placed
 from jinfinity.program.pieces import Room, pieces
 from jinfinity.program.routines import Routines
 from jinfinity.runtime.stats import Stats
-from jinfinity.sharding import Spread
+from jinfinity.sharding import Spread, on_mesh
 from jinfinity.state import Leaf, State
 from jinfinity.tracing import (
     arguments,
@@ -52,7 +59,7 @@ def _off_mesh(method: Callable[_Args, _Result]) -> Callable[_Args, _Result]:
 
     @functools.wraps(method)
     def wrapped(*args: _Args.args, **kwargs: _Args.kwargs) -> _Result:
-        with jax.set_mesh(None):
+        with on_mesh(None):
             return method(*args, **kwargs)
 
     return wrapped
@@ -114,12 +121,12 @@ class Engine:
         self._spread = spread = Spread(mesh)
         self._peers = Peers(spread.processes)
         try:
-            with jax.set_mesh(None):
-                self._prepare(params, optimizer, opt_state)
+            self._prepare(params, optimizer, opt_state)
         except BaseException:
             self._peers.leave()
             raise
 
+    @_off_mesh
     def _prepare(
         self, params: Any, optimizer: optax.GradientTransformation, opt_state: Any
     ) -> None:
@@ -150,7 +157,7 @@ class Engine:
         """One update. It returns when the backward pass has; writes continue behind it.
 
         Args:
-            batch: Split on its leading axis over the micro-batches.
+            batch: Split on its leading axis over devices and micro-batches.
             *rest: Further arguments of `loss_fn`, such as keys. They are not split.
             weights: How much each micro-batch counts, such as its number of counted tokens.
         """
@@ -158,7 +165,7 @@ class Engine:
         self._state.settle()
         config, scale = self._config, self._loss_scale
         rest = (*rest, np.float32(scale.value)) if scale else rest
-        self._announce(f"step {self._steps + 1}, weighted by {weights}", (batch, *rest))
+        self._announce(f"step {self._steps + 1}", (batch, *rest), weights)
         batches = MicroBatches(batch, rest, config.micro_batches, weights, self._spread)
         if self._updater is None:
             # Plans made for `apply` so far are on a layout without optimizer state.
@@ -248,10 +255,10 @@ class Engine:
         if not self._close.alive:
             raise Error("This engine is closed. Use it inside its `with` block, or make a new one.")
 
-    def _announce(self, call: str, args: tuple[Any, ...]) -> None:
+    def _announce(self, call: str, args: tuple[Any, ...], weights: Any = None) -> None:
         if not self._peers.is_alone:
-            types = ", ".join(f"{x.dtype}{list(x.shape)}" for x in arguments(args).types)
-            self._peers.agree(f"{call}, on {types}")
+            weighted = "" if weights is None else f" weighted by {np.asarray(weights).tolist()}"
+            self._peers.agree(f"{call} on {described(args)}{weighted}")
 
     def _plan(
         self, key: Hashable, request: Callable[[], tuple[Request, Any]], training: Training | None

@@ -45,6 +45,8 @@ class Peers:
         """What every process said, in their order. Each topic belongs to one thread."""
         if self.is_alone:
             return [text]
+        if self._has_left.is_set():
+            raise Error("This engine has left the other processes, after a failure. Start anew.")
         self._rounds[topic] += 1
         count = self._rounds[topic]
         folder = f"{topic}/{count}"

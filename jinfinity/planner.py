@@ -15,7 +15,7 @@ from jinfinity.planning.fitting import Fitter, Request
 from jinfinity.planning.report import Plan, report
 from jinfinity.program.graph import uncollected
 from jinfinity.program.routines import Routines
-from jinfinity.sharding import Spread
+from jinfinity.sharding import Spread, on_mesh
 from jinfinity.tracing import (
     blaming,
     check_config,
@@ -45,7 +45,7 @@ def plan(
     check_loss(loss_fn)
     check_config(config)
     spread = Spread(mesh)
-    with jax.set_mesh(None):
+    with on_mesh(None):
         weights, limits = (
             Weights(params, config.compute_dtype, spread),
             budgets(config, spread.local),

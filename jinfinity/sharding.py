@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -91,6 +92,12 @@ class Form:
         return jax.lax.with_sharding_constraint(array, self.sharding) if self.sharding else array
 
 
+def on_mesh(mesh: Mesh | None) -> AbstractContextManager[Any]:
+    """Sets a mesh, or hides the caller's. With neither, it is also allowed while JAX traces."""
+    is_idle = mesh is None and jax.sharding.get_abstract_mesh().empty
+    return nullcontext() if is_idle else jax.set_mesh(mesh)
+
+
 def box_of(index: tuple[slice, ...] | None, shape: Shape) -> Box:
     """The box of a shard, from JAX's index for it."""
     return tuple(x.indices(size)[:2] for x, size in zip(index or (), shape, strict=True))
@@ -113,7 +120,7 @@ class Spread:
     """
 
     def __init__(self, mesh: Mesh | None) -> None:
-        if mesh is None and jax.sharding.get_mesh().size == 1:
+        if mesh is None and jax.sharding.get_abstract_mesh().size == 1:
             mesh = jax.sharding.get_mesh()
         if not isinstance(mesh, Mesh | None):
             raise Error(f"mesh is a {type(mesh).__name__}. Pass a jax.sharding.Mesh, or None.")

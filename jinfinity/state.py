@@ -1,7 +1,8 @@
 """An engine's state in its tiers, and the runtime that works on it."""
 
+import contextlib
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -51,15 +52,16 @@ class State:
         """Replaces whatever is held by the contents of `sources`, in the layout of `placed`."""
         self.finish()
         self._clear()
-        self._tiers.check_disk(placed.placement.tiers)
         if self._devices[0].platform == "cpu":
             device_memory, host_memory = self._budgets
             self._performer.heap.allow(device_memory * len(self._devices) + host_memory)
         try:
+            self._tiers.check_disk(placed.placement.tiers)
             self._arrange(placed)
             for chunk in placed.work.layout.chunks:
                 self._fill(chunk, sources)
-        except BaseException:
+        except BaseException as error:
+            self._peers.leave(error)
             self._clear()
             raise
         self._performer.updater = updater
@@ -73,13 +75,16 @@ class State:
         assert placed.work.layout is self.placed.work.layout
         if placed is not self.placed:
             self.finish()
-            self._tiers.check_disk(placed.placement.tiers)
             try:
-                self._arrange(placed)
-            except BaseException as error:
-                self._runtime.failure = error
+                self._tiers.check_disk(placed.placement.tiers)
+            except Error as error:
+                self._peers.leave(error)
                 raise
+            with self._fatal():
+                self._arrange(placed)
         self._peers.agree("to start")
+        with self._fatal():
+            self._tiers.bring_to_rest()
         began = time.perf_counter()
         schedule = placed.schedules[Variant(self._is_behind(), is_stale)]
         job = self._runtime.submit(schedule, inputs, placed.working_bytes)
@@ -159,6 +164,15 @@ class State:
         self._peers.leave(self._runtime.failure or interrupted)
         self._runtime.close(is_alone=self._peers.is_alone)
         self._clear()
+
+    @contextlib.contextmanager
+    def _fatal(self) -> Iterator[None]:
+        """For what would leave the tiers half arranged."""
+        try:
+            yield
+        except BaseException as error:
+            self._runtime.fail(error)
+            raise
 
     def _is_behind(self) -> bool:
         updater = self._performer.updater

@@ -19,7 +19,7 @@ from jinfinity.planning.chunks import Training
 from jinfinity.program.graph import Graph, trace
 from jinfinity.program.optimizer import with_norm
 from jinfinity.program.splitting import split_optimizer
-from jinfinity.sharding import Spread
+from jinfinity.sharding import Spread, on_mesh
 
 if TYPE_CHECKING:
     from jinfinity.weights import Weights
@@ -46,7 +46,7 @@ def blaming(culprit: str) -> Iterator[None]:
 def trace_on(spread: Spread, fn: Callable[..., Any], *args: Any) -> tuple[Graph, Any]:
     """With the mesh in force, so that `fn` can name its axes."""
     try:
-        with jax.set_mesh(spread.mesh):
+        with on_mesh(spread.mesh):
             return trace(fn, *args)
     except ValueError as error:
         if spread.mesh is None:

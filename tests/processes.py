@@ -75,14 +75,37 @@ def overflow():
     config = ji.Config(compute_dtype="float16", **DISK)
     with ji.Engine(lambda w, x: (x @ w).mean(), Lazy(), optax.adam(1e-3), config, mesh=MESH) as e:
         skipped = [e.step(x).skipped for x[:, -1] in (100, 1)]
-        stats = e.stats()
         disk = sum(path.stat().st_size for path in DISK["nvme_dir"].rglob("c.*"))
-        return {
-            "skipped": skipped,
-            "asked": sum(asked),
-            "disk": disk,
-            "host": stats.host.peak_bytes,
-        }
+    return {"skipped": skipped, "asked": sum(asked), "disk": disk}
+
+
+def host_bytes(mesh):
+    params, config = (
+        [np.ones(1 << 16, np.float32)] * 4,
+        ji.Config(param_tier="host", optimizer_tier="host"),
+    )
+    with ji.Engine(lambda w, x: sum(w).mean(), params, optax.adam(1e-3), config, mesh=mesh) as e:
+        e.step(None)
+        return e.stats().host.peak_bytes
+
+
+def refusals():
+    class Unreadable:
+        shape, dtype = (8,), np.dtype(np.float32)
+
+        def __getitem__(self, box):
+            if index == 1:
+                raise ji.Error("The checkpoint is gone.")
+            return np.ones(8, np.float32)[box]
+
+    def step(batch, params=None, mesh=MESH):
+        params, config = params or np.ones(8, np.float32), ji.Config(zero_stage=1)
+        with ji.Engine(lambda w, x: (x @ w).mean(), params, optax.sgd(1.0), config, mesh=mesh) as e:
+            return refusal(lambda: e.step(batch))
+
+    rows = np.full((4, 8), index, np.float32)
+    across = jax.sharding.Mesh(MESH.devices.reshape(2, 2), ("model", "data"))
+    return [step(rows, Unreadable()), step(rows, mesh=across), step(jax.numpy.asarray(rows))]
 
 
 def fail():
@@ -106,6 +129,8 @@ if role == "train":
     report = {
         "clipped": train("clipped", **DISK),
         "overflow": overflow(),
+        "refusals": refusals(),
+        "host share": host_bytes(MESH) / host_bytes(None),
     }
     (folder / f"report-{index}").write_bytes(pickle.dumps(report))
 elif role == "train more":

@@ -226,3 +226,9 @@ def test_an_interrupted_first_apply_leaves_nothing_behind(config):
         leaf.is_failing = False
         assert_close(engine.apply(lambda w: w.max(1)), values.max(1))
         assert_close(engine.apply(rows, batch(0)), batch(0) @ values[:64])
+
+
+def test_a_lazy_leaf_can_be_read_while_jax_traces():
+    with ji.Engine(lambda w, x: (w * x).sum(), np.ones(3, np.float32), optax.sgd(1.0)) as engine:
+        engine.step(np.float32(3))
+        assert jax.jit(lambda x: x * engine.params[...])(2.0).tolist() == [-4] * 3

@@ -22,9 +22,11 @@ from reference import Problem, adamw, assert_close, assert_same_run, resident, s
 
 import jinfinity as ji
 from jinfinity import compat
+from jinfinity.batches import MicroBatches
 from jinfinity.memory import device as transfers
 from jinfinity.planning import placement
 from jinfinity.planning.actions import Run
+from jinfinity.sharding import Spread
 
 ODD = problems.odd_shapes()
 PARAMS = to_numpy(ODD.init())
@@ -101,6 +103,25 @@ def test_an_explicit_mesh_with_micro_batches_float16_and_delay():
     assert_close(
         outputs, problems.mlp_apply(optax.tree.cast(trained, np.float16), features(0, (5, 32)))
     )
+
+
+def test_a_clip_reads_a_last_shard_of_one_column():
+    problem = Problem(
+        lambda w, x: (x @ w).mean(), lambda: features(9, (5, 7)), lambda t: (features(t, (4, 5)),)
+    )
+    run = streamed(
+        problem, adamw(clip=True), 2, problem.init(), mesh=mesh_of(4), optimizer_tier="host"
+    )
+    assert_same_run(run, resident(problem, adamw(clip=True), 2))
+
+
+def test_the_micro_batches_of_a_sharded_batch_stay_sharded():
+    batch = jax.device_put(
+        features(0, (16, 3)), NamedSharding(Mesh(jax.devices()[:4], ("x",)), P("x"))
+    )
+    first, _, second, _ = MicroBatches(batch, (), 2, None, Spread(mesh_of(4))).inputs()
+    assert [x.addressable_data(0).shape for x in (first, second)] == [(2, 3)] * 2
+    assert_close(np.concatenate([first, second]), np.asarray(batch))
 
 
 def held_by_each_device():

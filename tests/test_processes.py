@@ -57,7 +57,10 @@ def test_two_processes_follow_one_device(role, name, start, tmp_path):
         assert run["skipped"] == [True, False]
         # Of 2^18 parameters, at 2 + 4 + 8 bytes and 2 of gradient.
         assert (run["asked"], run["disk"]) == (1 << 17, 16 << 17)
-        assert run["host"] <= 4 * (16 << 17)
+    assert [report.get("host share", 0.5) for report in reports] == [0.5, 0.5]
+    for report in reports if role == "train" else ():
+        words = ("The checkpoint is gone", "none has rows of its own", "with checksum")
+        assert [x in text for x, text in zip(words, report["refusals"], strict=True)] == [True] * 3
     assert not list(tmp_path.glob("disk-*/*"))
 
 

@@ -1,11 +1,13 @@
-"""Seeded random models on random tiers: weights are shared, sliced and skipped over at will."""
+"""Seeded random models and settings: weights are shared, sliced and skipped over at will."""
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.sharding import Mesh
+from optimizers import ALL
 from problems import features
-from reference import Problem, adamw, assert_same_run, resident, streamed
+from reference import Problem, assert_same_run, resident, streamed
 
 WIDTH = 24
 SHAPES = {
@@ -40,7 +42,9 @@ def random_layer(rng, params, x, earlier):
     )()
 
 
-@pytest.mark.parametrize("seed", range(10))
+@pytest.mark.parametrize(
+    "seed", [*range(6), *(pytest.param(x, marks=pytest.mark.exhaustive) for x in range(6, 24))]
+)
 def test_a_random_model_follows_optax(seed, tmp_path):
     def loss_fn(params, x):
         rng, earlier = np.random.default_rng(seed), [x]
@@ -50,11 +54,17 @@ def test_a_random_model_follows_optax(seed, tmp_path):
         return jnp.square(x - earlier[2]).mean(), earlier[3]
 
     params = {name: features(i, shape) / 5 for i, (name, shape) in enumerate(SHAPES.items())}
-    problem = Problem(loss_fn, lambda: params, lambda step: (features(step, (2, WIDTH)),), True)
-    rng, optimizer = np.random.default_rng(seed), adamw(clip=seed % 2)
+    rng, count = np.random.default_rng(seed), (1, 1, 3, 1, 1, 2)[seed % 6]
+    rows = max(count, 2)
+    problem = Problem(loss_fn, lambda: params, lambda step: (features(step, (rows, WIDTH)),), True)
+    optimizer = ALL[rng.choice(["scheduled", "clipped", "momentum", "lamb"])]
     names = ("param_tier", "optimizer_tier", "activation_tier")
-    tiers = {name: str(rng.choice(["auto", "host", "nvme"])) for name in names}
-    budget = int(rng.integers(50_000, 150_000))
-    run = streamed(problem, optimizer, 3, device_memory=budget, nvme_dir=tmp_path, **tiers)
-    assert_same_run(run, resident(problem, optimizer, 3))
+    settings = {name: str(rng.choice(["auto", "host", "nvme"])) for name in names}
+    settings |= {"zero_stage": int(rng.integers(4)), "delayed_update": bool(rng.random() < 0.3)}
+    budget, mesh = int(rng.integers(50_000, 150_000)), Mesh(jax.devices()[:count], ("data",))
+    run = streamed(
+        problem, optimizer, 3, mesh=mesh, device_memory=budget, nvme_dir=tmp_path, **settings
+    )
+    delayed_after = 0 if settings["delayed_update"] else None
+    assert_same_run(run, resident(problem, optimizer, 3, delayed_after=delayed_after))
     assert run.stats.device.peak_bytes <= budget

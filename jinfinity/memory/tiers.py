@@ -29,6 +29,7 @@ class Tiers:
         """For a slot on the device or the host, an array for each entry."""
         self.pool = allocate(0)
         self._memory: dict[Slot, np.ndarray] = {}
+        self._arrived: list[Slot] = []
         self._nvme_dir, self._nvme_io = nvme_dir, nvme_io
         self._nvme: Nvme | None = None
 
@@ -77,6 +78,14 @@ class Tiers:
                         target[slices(within(box, piece))] = block
         self._store(slot, memory)
 
+    def bring_to_rest(self) -> None:
+        """Gathers what has come to the device tier and is replicated there. It is collective."""
+        for slot in self._arrived:
+            if self.tiers.get(slot) == "device":
+                forms = (entry.rest for entry in slot.entries)
+                self.arrays[slot] = list(map(transfers.converted, self.arrays[slot], forms))
+        self._arrived.clear()
+
     def read(self, slot: Slot, index: int, box: Box, into: np.ndarray) -> int:
         """Copies what this process has of a box of one entry, counted from the entry's corner.
 
@@ -112,6 +121,7 @@ class Tiers:
         self.tiers.clear()
         self.arrays.clear()
         self._memory.clear()
+        self._arrived.clear()
         self.pool = allocate(0)
         if self._nvme is not None:
             self._nvme.close()
@@ -154,9 +164,8 @@ class Tiers:
             self.nvme.write(slot, memory)
         elif self.tiers[slot] == "device":
             # Nothing else holds `memory`, so the device may keep it.
-            arrays = self.links.lend(slot.views(memory), [entry.form for entry in slot.entries])
-            forms = (entry.rest for entry in slot.entries)
-            self.arrays[slot] = list(map(transfers.converted, arrays, forms))
+            self.arrays[slot] = self.links.lend(slot.views(memory), [x.form for x in slot.entries])
+            self._arrived.append(slot)
         else:
             self._memory[slot], self.arrays[slot] = memory, slot.views(memory)
 

@@ -28,7 +28,7 @@ def adamw(
 
 
 def sum_of_squares(values: np.ndarray) -> float:
-    return float(_native.sum_of_squares(_flat(values))[0])
+    return float(_native.sum_of_squares(_flat(np.ascontiguousarray(values)))[0])
 
 
 def _flat(array: np.ndarray) -> np.ndarray:

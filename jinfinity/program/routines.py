@@ -14,7 +14,7 @@ from jax.sharding import Sharding
 
 from jinfinity.program.graph import Graph, Value
 from jinfinity.program.identity import Keys
-from jinfinity.sharding import Spread
+from jinfinity.sharding import Spread, on_mesh
 
 # Each compilation holds tens of megabytes, which come out of the allowance beside the budgets.
 # One core is left to Python.
@@ -55,7 +55,7 @@ class Routine:
         if self._compiled is not None:
             return
         has_x64, (jitted, types) = jnp.result_type(float) == np.float64, self.jitted()
-        with jax.set_mesh(self._mesh):
+        with on_mesh(self._mesh):
             lowered = jitted.lower(*types)
 
         def compile_() -> Any:

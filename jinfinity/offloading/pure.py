@@ -1,0 +1,70 @@
+"""The transformation whose optax state is the optimizer's own, in `pinned_host` arrays."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
+
+from jinfinity.errors import BudgetError
+from jinfinity.offloading.homes import Pinned
+from jinfinity.offloading.stepping import Arrays, buckets, step
+from jinfinity.offloading.transformation import (
+    Specs,
+    Transformation,
+    as_arrays,
+    offloaded_bytes,
+    sharding_of,
+)
+from jinfinity.program.optimizer import OptimizerProgram
+from jinfinity.sizes import format_size
+
+
+class Pure(Transformation):
+    def init(self, params: Any) -> Any:
+        params = as_arrays(params)
+        program, weights = self._program(params), jax.tree.leaves(params)
+        if (need := offloaded_bytes(program) // jax.process_count()) > self._host_memory:
+            raise BudgetError(
+                f"The offloaded state needs {format_size(need)}, but host_memory is "
+                f"{format_size(self._host_memory)}. Raise host_memory to {format_size(need)}, or "
+                "leave out pure=True and set nvme_dir."
+            )
+        leaves = dict[int, Any]()
+        for update, weight in zip(program.leaves, weights, strict=True):
+            for index in update.state:
+                # One at a time, so that the device never holds more.
+                (array,) = program.init.of([program.init.outputs[index]])(*weights)
+                array = _beside(array, weight)
+                leaves[index] = jax.device_put(array, jax.memory.Space.Host)
+        shared = program.init.of(program.init.outputs[index] for index in program.shared_state)
+        for index, array in zip(program.shared_state, shared(*weights), strict=True):
+            leaves[index] = _beside(array, weights[0])
+        return program.state_tree.unflatten(program.keys.wrap([leaves[i] for i in sorted(leaves)]))
+
+    def _step(
+        self,
+        program: OptimizerProgram,
+        gradients: Arrays,
+        state: Any,
+        weights: Arrays,
+        mesh: AbstractMesh,
+        specs: Specs,
+    ) -> tuple[Arrays, Any]:
+        leaves, tree = jax.tree.flatten(state)
+        home = Pinned(program, program.keys.unwrap(leaves))
+        order = buckets(program, self._bucket_bytes, has_kernel=False)
+        shared = [home.state[index] for index in program.shared_state]
+        updates, shared = step(program, order, home, gradients, weights, shared, None)
+        for index, array in zip(program.shared_state, shared, strict=True):
+            home.state[index] = array
+        return updates, jax.tree.unflatten(tree, program.keys.wrap(home.state))
+
+
+def _beside(array: Any, weight: Any) -> jax.Array:
+    """A copy on the devices of `weight`, and sharded like it if it has its shape."""
+    sharding = sharding_of(weight)
+    if isinstance(sharding, NamedSharding) and np.shape(array) != weight.shape:
+        sharding = sharding.update(spec=PartitionSpec())
+    return jax.device_put(jnp.array(array), sharding)
