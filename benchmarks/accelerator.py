@@ -195,8 +195,8 @@ def too_large(nvme_dir: str | None) -> None:
     rate = 6 * job.parameters * job.tokens / seconds / 1e12
     print(
         f"{job.parameters / 1e6:,.0f}M parameters, {format_size(14 * job.parameters)} of state, "
-        f"{job.tokens} tokens: {seconds:.2f} s a step, {rate:.3g} TFLOP/s on one device at 6 FLOPs a "
-        f"parameter and token, {stats.stall_seconds / stats.seconds:.0%} stalled"
+        f"{job.tokens} tokens: {seconds:.2f} s a step, {rate:.3g} TFLOP/s on one device at "
+        f"6 FLOPs a parameter and token, {stats.stall_seconds / stats.seconds:.0%} stalled"
     )
 
 

@@ -41,6 +41,11 @@ def without_dead_code(jaxpr: Any) -> Any:
     return partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars), instantiate=True)[0]
 
 
+def is_idle(eqn: Any) -> bool:
+    """Under a mesh with automatic axes, `jnp.where` and others add reshards that do nothing."""
+    return eqn.primitive.name == "reshard" and not eqn.params["dst_sharding"].mesh.explicit_axes
+
+
 def scan_arity(params: Mapping[str, Any]) -> tuple[int, int]:
     """How many of a scan's operands are constants, and how many are carried."""
     if "num_consts" in params:

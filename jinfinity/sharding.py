@@ -120,8 +120,8 @@ class Spread:
     """
 
     def __init__(self, mesh: Mesh | None) -> None:
-        if mesh is None and jax.sharding.get_abstract_mesh().size == 1:
-            mesh = jax.sharding.get_mesh()
+        is_ambient = mesh is None and jax.sharding.get_abstract_mesh().size == 1
+        mesh = jax.sharding.get_mesh() if is_ambient else mesh
         if not isinstance(mesh, Mesh | None):
             raise Error(f"mesh is a {type(mesh).__name__}. Pass a jax.sharding.Mesh, or None.")
         devices = jax.local_devices()[:1] if mesh is None else list(mesh.devices.flat)
@@ -131,7 +131,7 @@ class Spread:
                 "Give one axis that name; it may have size 1."
             )
         self.given, self.mesh, self.count = mesh, mesh, len(devices)
-        if mesh is not None:
+        if mesh is not None and not is_ambient:
             self.mesh = Mesh(mesh.devices, mesh.axis_names, (AxisType.Auto,) * mesh.devices.ndim)
         self.local = [x for x in devices if x.process_index == jax.process_index()]
         self.processes = sorted({device.process_index for device in devices})

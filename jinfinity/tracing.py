@@ -2,6 +2,7 @@
 
 import contextlib
 import enum
+import re
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from types import FunctionType
@@ -51,6 +52,12 @@ def trace_on(spread: Spread, fn: Callable[..., Any], *args: Any) -> tuple[Graph,
     except ValueError as error:
         if spread.mesh is None:
             raise
+        if spread.given != spread.mesh and re.search(r"\b(Auto|Explicit)\b", str(error)):
+            raise Error(
+                f"The model needs the mesh's Explicit axes, but is traced with Auto ones: {error}\n"
+                "Make the mesh with axis_types of AxisType.Auto, or leave it out of shard_map and "
+                "constraints. Use with_sharding_constraint in place of reshard."
+            ) from error
         # Under a mesh Flax applies each `nn.Partitioned`, though it may name axes of another.
         with contextlib.suppress(Exception):
             return trace(fn, *args)

@@ -213,7 +213,9 @@ def by_hand(mesh):
     return loss_fn, jax.device_put(pairs, shardings)
 
 
-@pytest.mark.parametrize("make", [linen_boxes, nnx_metadata, by_hand])
+@pytest.mark.parametrize(
+    "make", [linen_boxes, pytest.param(nnx_metadata, marks=pytest.mark.exhaustive), by_hand]
+)
 def test_a_models_own_axis_divides_its_weights_in_the_stages(make):
     mesh = mesh_of(2, 2)
     loss_fn, params = make(mesh)
@@ -230,6 +232,13 @@ def test_a_models_own_axis_divides_its_weights_in_the_stages(make):
     matrices = [value for value in program.windows if len(value.shape) == 2]
     assert {value.nbytes / program.device_bytes(value) for value in matrices} == {2}
     assert len(program.stages) > 1
+
+
+def test_a_model_that_needs_explicit_axes_is_refused_with_the_way_out():
+    mesh = mesh_of(2, 2, axis_type=AxisType.Explicit)
+    loss_fn, params = by_hand(mesh)
+    with pytest.raises(ji.Error, match=r"(?s)needs the mesh's Explicit axes.*AxisType.Auto"):
+        ji.plan(loss_fn, params, adamw(), ji.Config(), features(0), mesh=mesh)
 
 
 def test_stages_gather_the_next_ones_weights_and_lower_for_accelerators():

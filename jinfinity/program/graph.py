@@ -223,6 +223,8 @@ def _flatten(jaxpr: Any, constants: Sequence[Any]) -> Graph:
             if eqn.primitive.name in compat.CALLS:
                 body, body_constants = compat.split_constants(compat.body(eqn.params))
                 results = inline(body, body_constants, inputs, eqn, *callers)
+            elif compat.is_idle(eqn):
+                results = list(inputs)
             else:
                 op = Op(eqn.primitive, eqn.params, eqn, callers, inputs)
                 results = [_typed(var.aval, op) for var in eqn.outvars]
