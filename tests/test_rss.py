@@ -75,7 +75,7 @@ print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss // 1024)
     ("model", "mode"),
     [
         ("layers", "direct"),
-        ("matrix", "direct"),
+        pytest.param("matrix", "direct", marks=pytest.mark.exhaustive),
         *(
             pytest.param("layers", mode, marks=pytest.mark.exhaustive)
             for mode in ("tensorstore", "resident", "mixed", "muon", "offload", "mesh")

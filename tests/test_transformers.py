@@ -26,7 +26,7 @@ SIZE = {
     "name",
     [
         "GPT2LMHeadModel",
-        "LlamaForCausalLM",
+        pytest.param("LlamaForCausalLM", marks=pytest.mark.exhaustive),
         pytest.param("BertForMaskedLM", marks=pytest.mark.exhaustive),
     ],
 )
