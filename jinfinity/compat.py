@@ -41,6 +41,11 @@ def without_dead_code(jaxpr: Any) -> Any:
     return partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars), instantiate=True)[0]
 
 
+def has_x64() -> bool:
+    """JAX keeps this setting for each thread, so workers must be given the caller's."""
+    return bool(jax.numpy.result_type(float).itemsize == 8)
+
+
 def is_idle(eqn: Any) -> bool:
     """Under a mesh with automatic axes, `jnp.where` and others add reshards that do nothing."""
     return eqn.primitive.name == "reshard" and not eqn.params["dst_sharding"].mesh.explicit_axes

@@ -41,16 +41,21 @@ class Form:
         return {device: box_of(index, self.padded) for device, index in indices.items()}
 
     @functools.cached_property
+    def _own(self) -> list[Box]:
+        """The distinct shards of this process, in their order on the host."""
+        own = jax.process_index() if self.sharding else None
+        return sorted({box for device, box in self.boxes.items() if device.process_index == own})
+
+    @functools.cached_property
     def local(self) -> dict[Any, int]:
         """For each device of this process, the position of its shard on the host."""
-        own = {x: box for x, box in self.boxes.items() if x.process_index == jax.process_index()}
-        distinct = sorted(set(own.values()))
-        return {device: distinct.index(box) for device, box in own.items()}
+        own = (x for x in self.boxes if x.process_index == jax.process_index())
+        return {device: self._own.index(self.boxes[device]) for device in own}
 
     @functools.cached_property
     def pieces(self) -> list[Box]:
         """What each shard on the host holds of the array itself, which may be nothing."""
-        boxes = sorted({self.boxes[device] for device in self.local}) or [whole(self.shape)]
+        boxes = self._own or [whole(self.shape)]
         return [
             tuple(
                 (min(a, size), min(b, size)) for (a, b), size in zip(box, self.shape, strict=True)
@@ -62,8 +67,7 @@ class Form:
     def counted(self) -> list[bool]:
         """For each piece, whether no process before this one holds it too."""
         earlier = {box for x, box in self.boxes.items() if x.process_index < jax.process_index()}
-        boxes = sorted({self.boxes[device] for device in self.local})
-        return [box not in earlier for box in boxes] or [True]
+        return [box not in earlier for box in self._own] or [True]
 
     @property
     def host_shape(self) -> Shape:

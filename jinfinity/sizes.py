@@ -35,3 +35,8 @@ def format_size(count: int) -> str:
         if count >= unit:
             return f"{-(-count * 10 // unit) / 10:.1f} {name}"
     return f"{count} B"
+
+
+def power_of_two(count: int) -> int:
+    """Rounds down. It keeps a plan, and so every bit of the result, alike under similar budgets."""
+    return 1 << max(count.bit_length() - 1, 0)

@@ -21,6 +21,7 @@ from jinfinity.program.graph import Graph, trace
 from jinfinity.program.optimizer import with_norm
 from jinfinity.program.splitting import split_optimizer
 from jinfinity.sharding import Spread, on_mesh
+from jinfinity.sizes import power_of_two
 
 if TYPE_CHECKING:
     from jinfinity.weights import Weights
@@ -200,7 +201,7 @@ def trace_training(
 ) -> Training:
     check_optimizer(optimizer)
     # With its gradient, state and results, and room for the next to arrive, such a leaf still fits.
-    whole_bytes = 1 << (min(budgets) // 32).bit_length() >> 1
+    whole_bytes = power_of_two(min(budgets) // 32)
     with blaming("The optimizer"):
         program = split_optimizer(optimizer, weights.tree.unflatten(weights.masters), whole_bytes)
     if config.compute_dtype == "float16":

@@ -49,7 +49,7 @@ class Handled(Transformation):
 
     def init(self, params: Any) -> Handle:
         params = as_arrays(params)
-        program, weights = self._program(params), jax.tree.leaves(params)
+        program, weights = self._program(params, params), jax.tree.leaves(params)
         need = offloaded_bytes(program) // jax.process_count()
         self._stores.shelves.check_fit(need, 0, is_new=True)
         specs = [getattr(sharding_of(x), "spec", None) for x in weights]

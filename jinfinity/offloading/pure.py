@@ -24,7 +24,7 @@ from jinfinity.sizes import format_size
 class Pure(Transformation):
     def init(self, params: Any) -> Any:
         params = as_arrays(params)
-        program, weights = self._program(params), jax.tree.leaves(params)
+        program, weights = self._program(params, params), jax.tree.leaves(params)
         if (need := offloaded_bytes(program) // jax.process_count()) > self._host_memory:
             raise BudgetError(
                 f"The offloaded state needs {format_size(need)}, but host_memory is "

@@ -48,9 +48,7 @@ class Transformation(abc.ABC):
     def close(self) -> None:  # noqa: B027
         """Frees what the garbage collector would not."""
 
-    def _program(
-        self, params: Any, gradients: Any = None, *, has_params: bool = True
-    ) -> OptimizerProgram:
+    def _program(self, params: Any, gradients: Any, *, has_params: bool = True) -> OptimizerProgram:
         types, tree = jax.tree.flatten(jax.tree.map(abstract, (params, gradients)))
         key = (tree, tuple(types), has_params, jax.sharding.get_abstract_mesh())
         optimizer = self._optimizer

@@ -203,14 +203,19 @@ class Optimize(Action):
     """One of the optimizer's passes over a group of chunks.
 
     Attributes:
+        resting: On the device, the slots that are in its tier. On the host, None.
         scratch: Gives the memory that XLA needs, which may mean compiling.
     """
 
     lane = "update"
     group: tuple[Operands, ...]
     pass_: int
-    on_device: bool
+    resting: frozenset[Slot] | None
     scratch: Callable[[], int]
+
+    @property
+    def on_device(self) -> bool:
+        return self.resting is not None
 
     @property
     def scratch_bytes(self) -> int:

@@ -25,7 +25,7 @@ from jinfinity.program.graph import Graph, Value, uncollected
 from jinfinity.program.microbatches import repeated
 from jinfinity.program.routines import Routines, start_compiling
 from jinfinity.program.windows import Windowed, windowed
-from jinfinity.sizes import GiB, MiB, format_size, parse_size
+from jinfinity.sizes import GiB, MiB, format_size, parse_size, power_of_two
 
 # A visit holds its weights, their gradient and two moments, while the next ones arrive.
 _STAGES_PER_BUDGET = 6
@@ -71,7 +71,7 @@ class Fitter:
         self._floats = frozenset(i for i, leaf in enumerate(request.leaves) if leaf.is_inexact)
         self._weight_bytes = weights = sum(value.nbytes for value in request.leaves)
         # Finer windows than this would cost far more to plan and run than they could save.
-        self._finest = _power_of_two(max(min(weights >> 7, 4 * MiB), weights >> 16, 256))
+        self._finest = power_of_two(max(min(weights >> 7, 4 * MiB), weights >> 16, 256))
 
     def anticipate(self, budgets: Budgets) -> None:
         """Starts compiling the likeliest stages, for a caller with an optimizer still to trace."""
@@ -98,7 +98,7 @@ class Fitter:
 
     def _first_limits(self, budgets: Budgets) -> tuple[int, int]:
         """On a stage's weights, and on its bulk, most of which the devices share."""
-        limit = max(_power_of_two(min(budgets) // _STAGES_PER_BUDGET), self._finest)
+        limit = max(power_of_two(min(budgets) // _STAGES_PER_BUDGET), self._finest)
         limit = min(limit, _LARGEST_STAGE) if self._weight_bytes > limit else limit
         return limit, budgets.device_memory * self._routines.spread.count
 
@@ -159,8 +159,3 @@ class Fitter:
                 program = sharded(program, request.shardings, forms, routines)
             self._programs[key] = program
         return self._programs[key]
-
-
-def _power_of_two(count: int) -> int:
-    """Rounding keeps the cut, and so every bit of the result, the same under similar budgets."""
-    return 1 << max(count.bit_length() - 1, 0)

@@ -49,7 +49,7 @@ def _whole_leaf(shortfall: ShortfallError, work: Work) -> int | None:
     weights = work.optimizer.init.inputs
     whole = (leaf for leaf, update in enumerate(work.optimizer.leaves) if update.whole_for)
     leaf = max(whole, key=lambda leaf: weights[leaf].nbytes, default=None)
-    # With its gradient, its state and XLA's results, a leaf takes three to eight times its size.
+    # With its gradient, its state and XLA's results, a leaf takes three to nine times its size.
     need = shortfall.need - shortfall.fixed
     return (
         leaf

@@ -306,9 +306,9 @@ class _Writer(Mover):
                 copy = self.acquire(chunk.weights, on_device, loaded=False)
             operands.append(act.Operands(chunk, gradient, masters, state, copy))
         kind = act.Update if updates else act.Measure
-        resting = frozenset(x for row in operands for x in row if isinstance(x, Slot))
-        scratch = work.scratch(group, pass_, resting if on_device else None)
-        self.emit(kind(tuple(operands), pass_, on_device, scratch))
+        slots = (x for row in operands for x in row if isinstance(x, Slot))
+        resting = frozenset(slots) if on_device else None
+        self.emit(kind(tuple(operands), pass_, resting, work.scratch(group, pass_, resting)))
         for chunk, gradient, masters, state, copy in operands:
             changed = ((chunk.weights, copy), (chunk.masters, masters), (chunk.state, state))
             for slot, place in changed:

@@ -8,10 +8,9 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import jax
-import jax.numpy as jnp
-import numpy as np
 from jax.sharding import Sharding
 
+from jinfinity import compat
 from jinfinity.program.graph import Graph, Value
 from jinfinity.program.identity import Keys
 from jinfinity.sharding import Spread, on_mesh
@@ -54,7 +53,7 @@ class Routine:
     def start_compiling(self, pool: ThreadPoolExecutor) -> None:
         if self._compiled is not None:
             return
-        has_x64, (jitted, types) = jnp.result_type(float) == np.float64, self.jitted()
+        has_x64, (jitted, types) = compat.has_x64(), self.jitted()
         with on_mesh(self._mesh):
             lowered = jitted.lower(*types)
 

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jinfinity import compat
 from jinfinity.memory.device import converted
 from jinfinity.memory.heap import Heap
 from jinfinity.memory.slots import Slot
@@ -22,8 +23,7 @@ class Job:
 
     registers: dict[Register, list[Any]] = field(default_factory=dict)
     results: list[Any] | None = None
-    has_x64: bool = field(default_factory=lambda: jnp.result_type(float) == np.float64)
-    """JAX keeps this setting for each thread, and the workers need the caller's."""
+    has_x64: bool = field(default_factory=compat.has_x64)
 
 
 class Performer:
@@ -92,8 +92,7 @@ class Performer:
             group[chunk] = Arrays(*(self._arrays(x, job) if x else [] for x in places))
             if action.on_device and places[-1]:
                 group[chunk].copy[:] = [None] * len(chunk.weights.entries)
-        resting = {place for row in action.group for place in row if isinstance(place, Slot)}
-        updater.run(group, action.pass_, resting if action.on_device else None)
+        updater.run(group, action.pass_, action.resting)
 
     def _get(self, action: act.Get, job: Job) -> int:
         targets, slot = self._arrays(action.target, job), action.slot
