@@ -94,7 +94,9 @@ def test_real_logits_match_pytorch(name, torch, transformers):
         expected = theirs(torch.tensor(tokens)).logits.numpy()
     difference = np.abs(logits_of(from_pretrained(name), tokens) - expected).max()
     print(f"{name}: logits differ by at most {difference:.1e} over {tokens.size} tokens")
-    assert difference < 1e-3
+    # Rounding grows with the logits, and differs with the CPU's matrix kernels. On GPT-2, PyTorch
+    # itself is 1e-3 from its own float64 result.
+    assert difference < 2e-5 * np.abs(expected).max()
 
 
 @pytest.mark.slow
