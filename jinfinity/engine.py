@@ -23,6 +23,10 @@ from jinfinity.batches import (
     joined,
     placed_on,
 )
+from jinfinity.checkpoint.fetching import Fetched
+from jinfinity.checkpoint.folders import PathLike
+from jinfinity.checkpoint.loading import open_checkpoint
+from jinfinity.checkpoint.saving import Contents, Saver, Saving, as_json
 from jinfinity.config import Config
 from jinfinity.errors import Error
 from jinfinity.layout import Box, LazyArray, extents, slices
@@ -35,6 +39,7 @@ from jinfinity.planning.fitting import Fitter, Request
 from jinfinity.planning.placement import Placed
 from jinfinity.program.pieces import Room, pieces
 from jinfinity.program.routines import Routines
+from jinfinity.record import Record
 from jinfinity.runtime.stats import Stats
 from jinfinity.sharding import Spread, on_mesh
 from jinfinity.state import Leaf, State
@@ -47,7 +52,7 @@ from jinfinity.tracing import (
     trace_loss,
     trace_training,
 )
-from jinfinity.weights import Weights, adopted_state
+from jinfinity.weights import Source, Weights, adopted_state
 
 _PLANS_KEPT = 32
 _Args = ParamSpec("_Args")
@@ -94,7 +99,8 @@ class Engine:
         optimizer: An optax transformation.
         config: Budgets and tiers.
         mesh: None for the default device, or a mesh with an axis named "data". If it spans
-            processes, all of them make the engine and call `step` and `apply` together.
+            processes, all of them make the engine and call `step`, `apply`, `save` and `restore`
+            together.
         opt_state: The optimizer state to start from, in place of `optimizer.init(params)`.
 
     Example:
@@ -138,18 +144,20 @@ class Engine:
         self._optimizer = self._training.optimizer
         self._loss_scale = LossScale() if config.compute_dtype == "float16" else None
         self._state = State(config, self._budgets, spread, self._peers)
-        room = Room(spread.local[0], self._budgets.device_memory, self._state.stored_on_device)
-        weights = self._weights.sources(room)
-        if opt_state is None:
-            state: Sequence[LazyArray] = pieces(self._optimizer.init, weights, room)
-        else:
-            state = adopted_state(opt_state, self._optimizer)
+        self._room = Room(
+            spread.local[0], self._budgets.device_memory, self._state.stored_on_device
+        )
+        weights = self._weights.sources(self._room)
+        adopted = None if opt_state is None else adopted_state(opt_state, self._optimizer)
         # Until the first step these are the truth, and the tiers at most a copy for `apply`.
-        self._sources: Sequence[LazyArray] = [*weights, *state]
+        self._sources = self._numbered(weights, adopted)
+        self._fetched: Fetched | None = None
+        self._record, self._saver = Record(self._weights, self._training), Saver(self._peers)
         self._updater: Updater | None = None
         self._routines = Routines(spread)
         self._plans: OrderedDict[Hashable, tuple[Placed, Any, list[Any]]] = OrderedDict()
-        self._steps = 0
+        self._steps = self._restores = 0
+        self._extra: Any = None
         self._close = weakref.finalize(self, self._state.close)
 
     @_off_mesh
@@ -214,6 +222,68 @@ class Engine:
         wait = self._state.start(placed, self._feed(placed, traced.arrays, constants))
         return jax.tree.unflatten(tree, handed_back(wait(), self._spread))
 
+    @_off_mesh
+    def save(self, directory: PathLike, *, wait: bool = True, extra: Any = None) -> Saving:
+        """Writes the state to `directory/<step_count>`, as an Orbax checkpoint.
+
+        The step appears whole or not at all, and one that exists is never overwritten.
+
+        Args:
+            directory: A local or bucket path, which all processes share.
+            wait: If False, it is written while training goes on. A failure is then raised by the
+                handle's `result`, or else by the next `save`, `restore` or `close`.
+            extra: JSON to keep with it, such as a position in the data.
+        """
+        self._check_open()
+        self._state.settle()
+        self._peers.agree(f"to save step {self._steps}")
+
+        def contents() -> Contents:
+            kept, updater, first = as_json(extra), self._updater, len(self._weights.names)
+            if updater is None:
+                return self._record.contents(self._steps, self._loss_scale, kept, self._sources)
+            stored = self._state.snapshot()
+            numbers = (first + index for index in self._optimizer.shared_state)
+            shared = dict(zip(numbers, updater.shared_state, strict=True))
+            return self._record.contents(self._steps, self._loss_scale, kept, shared, stored)
+
+        # Sources are not ours to keep still, and may need the device.
+        return self._saver.save(directory, contents, wait=wait or self._updater is None)
+
+    @_off_mesh
+    def restore(self, directory: PathLike, *, step: int | None = None) -> int:
+        """Loads the newest complete step in `directory`, or the one named, and gives its number.
+
+        It may have been saved on any mesh and tiers, or by plain Orbax. All of it is checked
+        first, so if it is refused the engine is as it was. This also revives a stopped engine.
+        """
+        self._check_open()
+        self._saver.finish()
+        self._peers.agree("to restore")
+        checkpoint = self._peers.together("calls", lambda: open_checkpoint(directory, step))
+        self._peers.agree(f"to restore step {checkpoint.step}")
+        stored = self._peers.together("calls", lambda: self._record.arrays(checkpoint))
+        state, notes = self._state, checkpoint.notes or {}
+        fetched = Fetched([*stored.values()], state.host_room(), state.nvme_dir, self._peers)
+        arrays = dict(zip(stored, fetched.arrays, strict=True))
+        weights = [Source(arrays.pop(leaf), x) for leaf, x in enumerate(self._weights.masters)]
+        adopted = [arrays.pop(number) for number in sorted(arrays) if number >= 0]
+        sources = self._numbered(weights, adopted or None) | arrays
+
+        with state.resetting():
+            self._forget_sources()
+            self._plans.clear()
+            self._sources, self._fetched, self._updater = sources, fetched, None
+            self._steps, self._extra = checkpoint.step, notes.get("extra")
+            self._loss_scale = self._loss_scale and LossScale(**notes.get("loss_scale") or {})
+            self._restores += 1
+        return self._steps
+
+    @property
+    def extra(self) -> Any:
+        """What was saved with the checkpoint that was last restored, or None."""
+        return self._extra
+
     @property
     def params(self) -> Any:
         """The weights, as lazy arrays that last until the next step."""
@@ -235,10 +305,13 @@ class Engine:
         return self._state.stats(self._steps, self._loss_scale.value if self._loss_scale else None)
 
     def close(self) -> None:
-        """Frees the threads, buffers and swap files. The state is lost."""
-        self._close()
-        self._plans.clear()
-        self._sources = ()
+        """Waits for a running save, and frees the threads, buffers and swap files."""
+        try:
+            self._saver.finish()
+        finally:
+            self._close()
+            self._plans.clear()
+            self._forget_sources()
 
     def __enter__(self) -> Self:
         return self
@@ -298,19 +371,31 @@ class Engine:
             self._optimizer, shared, placed.work.kernels, self._loss_scale, self._peers
         )
         self._state.create(placed, self._sources, updater)
-        self._sources = ()
-        self._weights.forget()
+        self._forget_sources()
         return updater
+
+    def _numbered(
+        self, weights: Sequence[LazyArray], state: Sequence[LazyArray] | None
+    ) -> dict[int, LazyArray]:
+        state = pieces(self._optimizer.init, weights, self._room) if state is None else state
+        return dict(enumerate([*weights, *state]))
+
+    def _forget_sources(self) -> None:
+        if self._fetched:
+            self._fetched.close()
+        self._sources, self._fetched = {}, None
+        self._weights.forget()
 
     def _leaf(self, index: int, like: Any, gathers: bool = False) -> Leaf:
         self._check_open()
-        steps = self._steps
+        age = self._steps, self._restores
         read = functools.partial(self._read, index, like.dtype, gathers)
-        return Leaf(like, read, lambda: self._close.alive and self._steps == steps)
+        return Leaf(like, read, lambda: self._close.alive and (self._steps, self._restores) == age)
 
     @_off_mesh
     def _read(self, index: int, dtype: Any, gathers: bool, box: Box) -> np.ndarray:
         if self._updater is None:
+            self._state.settle()
             return np.array(self._sources[index][slices(box)], dtype)
         shared, leaf = self._optimizer.shared_state, index - len(self._weights.names)
         if leaf in shared:

@@ -1,5 +1,7 @@
 """The errors that a user can cause."""
 
+import re
+
 
 class Error(Exception):
     """The base of every error a user can cause. The message gives the cause and the way out."""
@@ -7,3 +9,9 @@ class Error(Exception):
 
 class BudgetError(Error):
     """Something does not fit. The message gives the numbers and a setting that would fit."""
+
+
+def cause_of(error: Exception) -> str:
+    """The words of the system's or TensorStore's error, without the latter's long appendices."""
+    text = getattr(error, "strerror", None) or str(error)
+    return re.split(r" \[(?:source locations|tensorstore_spec|os_error_code)", text)[0]

@@ -11,12 +11,14 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from typing import TypeVar
 
 import jax
 
 from jinfinity import compat
 from jinfinity.errors import Error
 
+_Result = TypeVar("_Result")
 _LONGEST_NAP = 0.02
 _WATCH_SECONDS = 0.5
 # Every process makes its engines in the same order.
@@ -28,7 +30,8 @@ class Peers:
 
     def __init__(self, processes: Sequence[int]) -> None:
         self._processes, self._own = tuple(processes), jax.process_index()
-        self.is_first, self.is_alone = self._own == processes[0], len(processes) == 1
+        self.rank, self.count = self._processes.index(self._own), len(processes)
+        self.is_first, self.is_alone = self.rank == 0, self.count == 1
         self._rounds: Counter[str] = Counter()
         self._has_left = threading.Event()
         if self.is_alone:
@@ -73,6 +76,21 @@ class Peers:
                 f"{self._processes[other]} wants {actions[other]}. All must make the same calls, "
                 "with the same model, settings and shapes."
             )
+
+    def together(self, topic: str, action: Callable[[], _Result]) -> _Result:
+        """Runs `action`. If it raises an `Error` on one process, it does on all."""
+        try:
+            result = action()
+        except Error as error:
+            self.share(topic, f"failed: {error}")
+            raise
+        except BaseException as error:
+            self.leave(error)
+            raise
+        for process, failure in zip(self._processes, self.share(topic, ""), strict=True):
+            if failure:
+                raise Error(f"Process {process} {failure}")
+        return result
 
     def watch(
         self, own_failure: Callable[[], BaseException | None], fail: Callable[[Error], None]

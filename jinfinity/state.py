@@ -2,7 +2,7 @@
 
 import contextlib
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,8 @@ from jinfinity.errors import Error
 from jinfinity.layout import Box, BoxedArray, LazyArray, extents, intersect, slices, volume, within
 from jinfinity.memory.budgets import Budgets
 from jinfinity.memory.slots import Entry, Slot
-from jinfinity.memory.swap import check_nvme_dir
+from jinfinity.memory.snapshot import Snapshot
+from jinfinity.memory.swap import check_nvme_dir, free_bytes
 from jinfinity.memory.tiers import Tiers
 from jinfinity.optim.updater import Updater
 from jinfinity.peers import Peers
@@ -24,6 +25,14 @@ from jinfinity.runtime.runtime import Runtime
 from jinfinity.runtime.stats import Stats, TierStats
 from jinfinity.sharding import Spread
 
+Sources = Mapping[int, LazyArray]
+"""First contents, by the numbers of the arrays."""
+
+
+def previous(leaf: int) -> int:
+    """The number of a leaf of the weights as it was before the last update, if that is delayed."""
+    return ~leaf
+
 
 class State:
     """Holds the arrays of one layout, placed for one plan at a time.
@@ -31,13 +40,14 @@ class State:
     Arrays are numbered: the leaves of the weights, then those of the optimizer's state.
 
     Attributes:
+        nvme_dir: Where its swap files go, if anywhere.
         placed: The plan that the tiers are arranged for, or None while they are empty.
     """
 
     def __init__(self, config: Config, budgets: Budgets, spread: Spread, peers: Peers) -> None:
-        nvme_dir = None if config.nvme_dir is None else check_nvme_dir(config.nvme_dir)
+        self.nvme_dir = None if config.nvme_dir is None else check_nvme_dir(config.nvme_dir)
         self._budgets, self._devices, self._peers = budgets, spread.local, peers
-        self._tiers = Tiers(spread.local, nvme_dir, config.nvme_io)
+        self._tiers = Tiers(spread.local, self.nvme_dir, config.nvme_io)
         self._performer = Performer(self._tiers)
         self._runtime = Runtime(self._performer)
         peers.watch(lambda: self._runtime.failure, self._runtime.fail)
@@ -48,7 +58,7 @@ class State:
         self._peaks = dict.fromkeys(TIERS, 0)
         self._seconds = 0.0
 
-    def create(self, placed: Placed, sources: Sequence[LazyArray], updater: Updater | None) -> None:
+    def create(self, placed: Placed, sources: Sources, updater: Updater | None) -> None:
         """Replaces whatever is held by the contents of `sources`, in the layout of `placed`."""
         self.finish()
         self._clear()
@@ -75,6 +85,8 @@ class State:
         assert placed.work.layout is self.placed.work.layout
         if placed is not self.placed:
             self.finish()
+            if self._performer.snapshot and not self._leaves_in_place(placed):
+                self._performer.snapshot.wait()
             try:
                 self._tiers.check_disk(placed.placement.tiers)
             except Error as error:
@@ -134,6 +146,47 @@ class State:
                 missing -= self._tiers.read(slot, index, within(common, cell), into[where])
         return not missing
 
+    def snapshot(self) -> tuple[Snapshot, dict[Slot, list[int]]]:
+        """The state as it is now, and the number of the array in each entry of its slots."""
+        self.finish()
+        assert self.placed is not None
+        # First comes what the next step overwrites first.
+        chunks = self.placed.work.layout.chunks[:: 1 if self.placed.work.last_pass else -1]
+        numbers = {
+            slot: [
+                previous(x.window.leaf) if slot is chunk.stale else x.window.leaf
+                for x in slot.entries
+            ]
+            for chunk in sorted(chunks, key=lambda chunk: not chunk.is_updated)
+            for slot in filter(None, (chunk.masters, chunk.state, chunk.stale))
+        }
+        # The checkpoint may go to the same disk, and from every process of this host.
+        saved = 2 * sum(slot.nbytes for slot in numbers)
+        disk = free_bytes(self.nvme_dir) // self._peers.count - saved if self.nvme_dir else 0
+        self._note_peaks()
+        self._performer.snapshot = Snapshot(
+            self._tiers, numbers, {"host": self.host_room(), "nvme": disk}
+        )
+        return self._performer.snapshot, numbers
+
+    @contextlib.contextmanager
+    def resetting(self) -> Iterator[None]:
+        """Drops all that is held, and any failure. An interruption of the block is a new one."""
+        with self._fatal():
+            if self._peers.is_alone:
+                self._runtime.close(is_alone=True)
+                self._runtime.reopen()
+            else:
+                self.finish()
+            self._has_deferred = self._is_running = False
+            self._performer.updater = None
+            self._clear()
+            yield
+
+    def host_room(self) -> int:
+        """What the plan leaves of the host's budget."""
+        return self._budgets.host_memory - (self.placed.host_bytes if self.placed else 0)
+
     def stored_on_device(self) -> int:
         return self._stored["device"] if self.placed else 0
 
@@ -162,6 +215,8 @@ class State:
     def close(self) -> None:
         interrupted = Error("Its engine was closed during a call.") if self._is_running else None
         self._peers.leave(self._runtime.failure or interrupted)
+        if self._performer.snapshot:
+            self._performer.snapshot.close()
         self._runtime.close(is_alone=self._peers.is_alone)
         self._clear()
 
@@ -178,17 +233,26 @@ class State:
         updater = self._performer.updater
         return self._has_deferred and updater is not None and not updater.skipped
 
-    def _fill(self, chunk: Chunk, sources: Sequence[LazyArray]) -> None:
+    def _fill(self, chunk: Chunk, sources: Sources) -> None:
         for slot in filter(None, (chunk.masters, chunk.state)):
             self._tiers.fill(slot, lambda entry, box: sources[entry.window.leaf][slices(box)])
             for index, entry in enumerate(slot.entries):
                 self._homes.setdefault(entry.window.leaf, []).append(
                     (entry.window.box, slot, index)
                 )
-        # A source may be slow, so the copies are made from the masters.
-        for slot in filter(None, (chunk.weights, chunk.stale)):
-            if slot is not chunk.masters:
-                self._tiers.fill(slot, lambda entry, box: self._read_master(chunk, entry, box))
+
+        def narrowed(entry: Entry, box: Box) -> np.ndarray:
+            # A source may be slow, so the copies are made from the masters.
+            return self._read_master(chunk, entry, box)
+
+        def delayed(entry: Entry, box: Box) -> Any:
+            source = sources.get(previous(entry.window.leaf))
+            return narrowed(entry, box) if source is None else source[slices(box)]
+
+        if chunk.weights is not chunk.masters:
+            self._tiers.fill(chunk.weights, narrowed)
+        if chunk.stale:
+            self._tiers.fill(chunk.stale, delayed)
 
     def _read_master(self, chunk: Chunk, entry: Entry, box: Box) -> np.ndarray:
         assert self.placed is not None
@@ -197,9 +261,18 @@ class State:
         self._tiers.read(chunk.masters, index, within(box, entry.window.box), result)
         return result
 
+    def _leaves_in_place(self, placed: Placed) -> bool:
+        """Whether a save can go on beside another plan."""
+        assert self.placed is not None
+        old, new = self.placed.placement.tiers, placed.placement.tiers
+        is_still = all(old[slot] == new[slot] for slot in placed.work.layout.slots())
+        return is_still and placed.host_bytes <= self.placed.host_bytes
+
     def _arrange(self, placed: Placed) -> None:
         self._note_peaks()
         self._runtime.peak_device_bytes = self._runtime.peak_pool_bytes = 0
+        if self._performer.snapshot:
+            self._performer.snapshot.peaks.clear()
         self._tiers.arrange(placed.placement.tiers, placed.pool_bytes)
         self._stored = {tier: placed.stored(tier) for tier in TIERS}
         self.placed = placed
@@ -207,7 +280,9 @@ class State:
     def _note_peaks(self) -> None:
         scratch = self.placed.scratch_bytes if self.placed else 0
         working = (self._runtime.peak_device_bytes, self._runtime.peak_pool_bytes + scratch, 0)
+        snapshot = self._performer.snapshot
         for tier, extra in zip(TIERS, working, strict=True):
+            extra += snapshot.peaks[tier] if snapshot else 0
             self._peaks[tier] = max(self._peaks[tier], self._stored[tier] + extra)
 
     def _clear(self) -> None:
@@ -228,7 +303,7 @@ class Leaf(BoxedArray):
     def read(self, box: Box) -> np.ndarray:
         if not self._is_current():
             raise Error(
-                "This lazy array is out of date: its engine has since taken a step or been closed. "
-                "Ask the engine for it again, or copy it with np.asarray beforehand."
+                "This lazy array is out of date: its engine has since taken a step, been restored "
+                "or closed. Ask the engine for it again, or copy it with np.asarray beforehand."
             )
         return np.asarray(self._read(box), self.dtype)

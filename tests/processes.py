@@ -24,6 +24,7 @@ jax.distributed.initialize(
 import numpy as np  # noqa: E402
 import optax  # noqa: E402
 import problems  # noqa: E402
+from jax.experimental.multihost_utils import process_allgather  # noqa: E402
 from optimizers import ALL  # noqa: E402
 from reference import to_numpy  # noqa: E402
 
@@ -50,7 +51,8 @@ def train(name, **settings):
         results = [e.step(own_rows(*problem.arguments(step))) for step in range(3)]
         # Only one reads, so only one has to finish its update now.
         half = e.params["w"][0, :11] if index == 0 else None
-        return {
+        saving = e.save(folder / "saved", wait=False)
+        report = {
             "losses": [float(result.loss) for result in results],
             "norm": float(results[-1].grad_norm),
             "half": half,
@@ -58,7 +60,37 @@ def train(name, **settings):
             "foreign": refusal(lambda: np.asarray(e.params["w"])),
             "mismatch": refusal(lambda: e.step(np.zeros((8 + 8 * index, 2), np.int32))),
             "loss": float(e.apply(problem.loss_fn, own_rows(*problem.arguments(3)))[0]),
+            "unshared": refusal(lambda: e.save(folder / f"own-{index}")),
         }
+        saving.result()
+        ends = []
+        for _ in range(2):
+            e.step(own_rows(*problem.arguments(3)))
+            ends.append(to_numpy(e._params(gathers=True)))
+            e.restore(folder / "saved")
+        return report | {"ends": ends}
+
+
+def offloaded():
+    """Two steps, a save, and a third step before and after restoring."""
+    problem, tx = problems.mlp(layers=2), ji.offload(ALL["adam"], ji.Config())
+    rows = jax.sharding.NamedSharding(MESH, jax.sharding.PartitionSpec("data"))
+
+    @jax.jit
+    def step(params, state, x):
+        updates, state = tx.update(jax.grad(problem.loss_fn)(params, x), state, params)
+        return optax.apply_updates(params, updates), state
+
+    params, ends = jax.device_put(to_numpy(problem.init()), rows), []
+    state = tx.init(params)
+    for number in range(2):
+        params, state = step(params, state, *problem.arguments(number))
+    tx.save(state, folder / "offloaded")
+    for _ in range(2):
+        ends.append(process_allgather(step(params, state, *problem.arguments(2))[0], tiled=True))
+        state = tx.restore(folder / "offloaded")
+    tx.close()
+    return ends
 
 
 def overflow():
@@ -136,6 +168,7 @@ if role == "train":
 elif role == "train more":
     settings = {"zero_stage": 1, "micro_batches": 2, "param_tier": "device"}
     report = {"clipped adafactor": train("clipped adafactor", **DISK | settings)}
+    report["offloaded"] = offloaded()
     (folder / f"report-{index}").write_bytes(pickle.dumps(report))
 else:
     fail()

@@ -70,6 +70,7 @@ def test_help_lists_every_key(capsys):
     output = capsys.readouterr().out
     keys = [f"engine.{field.name}" for field in dataclasses.fields(jinfinity.Config)]
     keys += [field.name for field in dataclasses.fields(settings.Settings)]
+    keys += [field.name for field in dataclasses.fields(settings.ExportSettings)]
     assert [key for key in keys if f"\n  {key}" not in output] == []
     assert ", ".join(presets.PRESETS) in output
     assert main(["--version"]) == 0
@@ -220,6 +221,7 @@ def test_ctrl_c_on_a_terminal_keeps_the_weights_and_frees_the_swap(job):
     assert b"Traceback" not in shown
     assert f"after step {metrics('[red]out')[-1]['step']} ".encode() in shown
     from_pretrained("[red]out/model")
+    assert Path(f"[red]out/checkpoints/{metrics('[red]out')[-1]['step']}").is_dir()
     assert not list(Path("swap").rglob("*"))
 
 
@@ -241,7 +243,11 @@ def test_the_demo_learns_through_the_disk(tmp_path):
     assert records[-1]["loss"] < 0.7 * records[0]["loss"]
     weight_bytes = (folder / "model/model.safetensors").stat().st_size
     assert records[-1]["nvme_written_bytes"] > 25 * 3 * weight_bytes
-    assert sorted(path.name for path in folder.iterdir()) == ["metrics.jsonl", "model"]
+    assert sorted(path.name for path in folder.iterdir()) == [
+        "checkpoints",
+        "metrics.jsonl",
+        "model",
+    ]
     for word in ("loss", "tokens/s", "ETA", "device", "host", "nvme"):
         assert word in done.stdout
     assert "\x1b" not in done.stdout
@@ -265,6 +271,8 @@ def test_two_processes_train_and_export_what_one_does(job):
     for folder in ("two", "two/process-1"):
         losses = [[step["loss"] for step in metrics(x)] for x in (folder, "out")]
         np.testing.assert_allclose(*losses, rtol=1e-5)
+    assert main(["export", "workdir=two", "out=exported"]) == 0
+    assert len({Path(x, "model.safetensors").read_bytes() for x in ("exported", "two/model")}) == 1
     one, two = (reference.load_file(f"{x}/model/model.safetensors") for x in ("out", "two"))
     # Adam turns the noise in a gradient that should be zero into a step of 1e-4.
     assert max(np.abs(one[name] - two[name]).max() for name in one) < 6e-4

@@ -46,7 +46,7 @@ def test_both_paths_and_plain_tensorstore_share_the_files(nvme, size, fill, tmp_
     start = PAGE if size > PAGE else 0
     back = allocate(slot.nbytes - start)
     back[:] = 1
-    nvme.read(slot, back, start)
+    nvme.read_part(slot, back, start)
     np.testing.assert_array_equal(back, memory[start:])
 
 

@@ -6,10 +6,13 @@ import sys
 import time
 from pathlib import Path
 
+import jax
 import problems
 import pytest
 from optimizers import ALL
-from reference import assert_close, free_port, resident
+from reference import assert_close, assert_same_bits, free_port, resident, to_numpy
+
+import jinfinity as ji
 
 pytestmark = pytest.mark.slow
 
@@ -51,7 +54,18 @@ def test_two_processes_follow_one_device(role, name, start, tmp_path):
         assert run["norm"] == reports[0][name]["norm"]
         assert "Other processes hold part" in run["foreign"]
         assert "Process 0 wants step 4" in run["mismatch"]
+        assert "not the same directory" in run["unshared"]
+        assert_same_bits(*run["ends"])
     assert_close(reports[0][name]["half"], wanted.params["w"][0, :11])
+    for count in (1, 3):
+        mesh = jax.sharding.Mesh(jax.devices()[:count], ("data",))
+        with ji.Engine(problem.loss_fn, problem.init, ALL[name], has_aux=True, mesh=mesh) as engine:
+            engine.restore(tmp_path / "saved")
+            assert_same_bits(to_numpy(engine.params), run["params"])
+            engine.step(*problem.arguments(3))
+            assert_close(to_numpy(engine.params), run["ends"][0])
+    for end in (end for report in reports for end in report.get("offloaded", ())):
+        assert_close(end, resident(problems.mlp(layers=2), ALL["adam"], 3).params)
 
     for run in (report["overflow"] for report in reports if role == "train"):
         assert run["skipped"] == [True, False]

@@ -1,10 +1,18 @@
 """Promise 2, by the operating system's count for a whole process, from import to exit."""
 
 import os
+import shutil
 import subprocess
 import sys
+from pathlib import Path
 
+import jax
+import numpy as np
 import pytest
+from flax import nnx
+
+from jinfinity.models import export, presets, pretrained
+from jinfinity.models.options import Options
 
 LIMIT_MIB = 64 + 64 + 600
 SCRIPT = """
@@ -60,6 +68,29 @@ else:
         losses = [engine.step(x).loss for _ in range(2)] + [engine.apply(loss_fn, x)]
         assert losses[0] > losses[1] > losses[2], losses
         assert np.isfinite(jax.tree.leaves(engine.params)[-1][-2:]).all()
+        if mode in ("direct", "mixed"):
+            engine.save(nvme_dir, wait=False)
+            loss = engine.step(x).loss
+            engine.restore(nvme_dir)
+            assert engine.step(x).loss == loss
+"""
+LEVEL = """
+import shutil, sys
+import numpy as np, optax, problems, psutil
+import jinfinity as ji
+
+problem, folder, sizes = problems.mlp(16, 256), sys.argv[1], []
+optimizer = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(1e-4))
+config = ji.Config(device_memory="3MiB", host_memory="8MiB", nvme_dir=folder)
+with ji.Engine(problem.loss_fn, problem.init, optimizer, config) as engine:
+    for step in range(200):
+        if step % 10 == 1:
+            saving = engine.save(folder, wait=False)
+        engine.step(*problem.arguments(step))
+        if step % 10 == 9:
+            shutil.rmtree(saving.result())
+            sizes.append(psutil.Process().memory_info().rss / 2**20)
+print(np.median(sizes[2:8]), np.median(sizes[-6:]))
 """
 # A child's count starts from its parent's size, so the measured process gets a small parent.
 MEASURE = """
@@ -69,8 +100,21 @@ print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss // 1024)
 """
 
 
-@pytest.mark.slow
-@pytest.mark.skipif(sys.platform != "linux", reason="the promise is measured on Linux")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(sys.platform != "linux", reason="the promise is measured on Linux"),
+]
+
+
+def output(*arguments):
+    environment = os.environ | {"JAX_PLATFORMS": "cpu", "PYTHONPATH": str(Path(__file__).parent)}
+    return subprocess.check_output([sys.executable, *arguments], env=environment)
+
+
+def peak_mib(*arguments):
+    return int(output("-c", MEASURE, sys.executable, *arguments).split()[-1])
+
+
 @pytest.mark.parametrize(
     ("model", "mode"),
     [
@@ -83,8 +127,32 @@ print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss // 1024)
     ],
 )
 def test_only_the_engine_keeps_the_limit(model, mode, tmp_path):
-    command = [sys.executable, "-c", MEASURE, sys.executable, "-c", SCRIPT, model, mode, tmp_path]
-    environment = os.environ | {"JAX_PLATFORMS": "cpu"}
-    peak = int(subprocess.check_output(command, env=environment))
+    peak = peak_mib("-c", SCRIPT, model, mode, tmp_path)
+    shutil.rmtree(tmp_path)
     print(f"{model}, {mode}: {peak} MiB of {LIMIT_MIB}")
     assert (peak <= LIMIT_MIB) == (mode != "resident")
+
+
+@pytest.mark.exhaustive
+def test_it_is_level_over_200_steps_and_20_saves(tmp_path):
+    early, late = map(float, output("-c", LEVEL, tmp_path).split())
+    print(f"{early:.1f} MiB, then {late:.1f} MiB")
+    # One checkpoint is 12 MiB, and twelve are saved in between.
+    assert late - early < 12
+
+
+@pytest.mark.exhaustive
+def test_the_commands_keep_the_limit_with_weights_of_twice_that(tmp_path):
+    options = Options(presets.PRESETS["small"] | {"n_embd": 1024, "n_layer": 32, "n_head": 8}, "")
+    shapes = nnx.state(pretrained.outline(options))
+    params = jax.tree.map(lambda x: np.broadcast_to(np.float32(0.01), x.shape), shapes)
+    export.write_folder(tmp_path / "large", params, options, presets.byte_tokenizer())
+    assert (tmp_path / "large/model.safetensors").stat().st_size > 2 * LIMIT_MIB << 20
+    train = ["train", f"model={tmp_path}/large", "batch_size=1", "seq_len=8", "keep=1"]
+    train += ["engine.device_memory=64MiB", "engine.host_memory=64MiB"]
+    train += [f"engine.nvme_dir={tmp_path}/swap"]
+    for command in ([*train, "steps=1"], [*train, "steps=2"], ["export", f"out={tmp_path}/out"]):
+        peak = peak_mib("-m", "jinfinity", *command, f"workdir={tmp_path}/run")
+        print(f"{command[0]}: {peak} MiB of {LIMIT_MIB}")
+        assert peak <= LIMIT_MIB
+    shutil.rmtree(tmp_path)

@@ -1,7 +1,6 @@
 """The safetensors reader and writer, against the reference implementation."""
 
 import copy
-import errno
 import json
 import os
 import tracemalloc
@@ -163,14 +162,3 @@ def test_shards_follow_their_index(tmp_path, index, message):
     else:
         with pytest.raises(Error, match=message):
             safetensors.read_shards(tmp_path / "index", tmp_path.joinpath)
-
-
-def test_a_failed_write_leaves_the_old_file(path, arrays, monkeypatch):
-    def full(descriptor):
-        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-
-    monkeypatch.setattr(os, "fsync", full)
-    with pytest.raises(Error, match="No space left"):
-        safetensors.write_file(path, {"w": np.ones(3)})
-    assert list(path.parent.iterdir()) == [path]
-    assert_same(reference.load_file(path), arrays)

@@ -1,1 +1,1 @@
-"""Weights on disk, in formats that other tools read."""
+"""Weights and optimizer state on disk, in formats that other tools read."""

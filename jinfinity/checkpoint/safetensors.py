@@ -8,7 +8,6 @@ count against the memory budget, so this module uses plain reads and writes.
 import json
 import math
 import os
-import uuid
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -139,20 +138,12 @@ def read_shards(index: Path, locate: Callable[[str], Path]) -> dict[str, StoredT
 
 
 def write_file(path: Path, tensors: Mapping[str, layout.LazyArray]) -> None:
-    """Writes `tensors` durably, holding one block at a time. `path` appears whole or not at all."""
+    """Writes a new file, holding one block at a time."""
     header = _header(_ordered(tensors))
-    partial = partial_path(path)
-    try:
-        with partial.open("xb") as stream:
-            stream.write(len(header).to_bytes(8, "little") + header)
-            for block in read_blocks(tensors):
-                stream.write(block.reshape(-1).view(np.uint8).data)
-        publish(partial, path)
-    except OSError as error:
-        raise unwritable(path, error) from error
-    finally:
-        if partial.exists():
-            partial.unlink()
+    with path.open("xb") as stream:
+        stream.write(len(header).to_bytes(8, "little") + header)
+        for block in read_blocks(tensors):
+            stream.write(block.reshape(-1).view(np.uint8).data)
 
 
 def read_blocks(tensors: Mapping[str, layout.LazyArray]) -> Iterator[np.ndarray]:
@@ -161,26 +152,6 @@ def read_blocks(tensors: Mapping[str, layout.LazyArray]) -> Iterator[np.ndarray]
         dtype = np.dtype(tensor.dtype)
         for block in layout.blocks(layout.whole(tensor.shape), BLOCK_BYTES // dtype.itemsize):
             yield np.ascontiguousarray(tensor[layout.slices(block)], dtype)
-
-
-def partial_path(path: Path) -> Path:
-    """A name beside `path` to write under, so that renaming it stays on one file system."""
-    return path.with_name(f"{path.name}.{uuid.uuid4().hex[:8]}.partial")
-
-
-def publish(partial: Path, path: Path) -> None:
-    """Renames a finished file or folder, in an order that survives a power cut."""
-    for written in (*partial.rglob("*"), partial):
-        _sync(written)
-    partial.replace(path)
-    _sync(path.parent)
-
-
-def unwritable(path: Path, error: OSError) -> Error:
-    return Error(
-        f"Cannot write {path}: {error.strerror or error}. "
-        "Choose a writable folder on a disk with enough room."
-    )
 
 
 def _entries(header: bytes, path: Path) -> list[tuple[int, int, layout.Shape, str, str]]:
@@ -218,14 +189,6 @@ def _header(tensors: list[tuple[str, layout.LazyArray]]) -> bytes:
 def _ordered(tensors: Mapping[str, layout.LazyArray]) -> list[tuple[str, layout.LazyArray]]:
     """Widest types first, so that every tensor is aligned for readers that map the file."""
     return sorted(tensors.items(), key=lambda item: -np.dtype(item[1].dtype).itemsize)
-
-
-def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
 
 
 def _damaged(path: Path, reason: str) -> Error:

@@ -2,7 +2,8 @@
 
 import ipaddress
 import re
-from collections.abc import Sequence
+import secrets
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -46,10 +47,24 @@ def own_rows(batch: np.ndarray) -> np.ndarray:
     return np.split(batch, jax.process_count())[jax.process_index()]
 
 
-def first_signal(signals: Sequence[int]) -> int:
-    """A signal that any process has received, or 0. All must ask together."""
-    own = signals[0] if signals else 0
-    return int(process_allgather(np.int32(own)).max()) if jax.process_count() > 1 else own
+def largest(*numbers: int) -> list[int]:
+    """The most that any process has of each. All must ask together."""
+    own = np.array([numbers], np.int32)
+    return (process_allgather(own, tiled=True) if jax.process_count() > 1 else own).max(0).tolist()
+
+
+def is_shared(folder: Path) -> bool:
+    """Whether every process has the same folder by this name. All must ask together."""
+    is_first = jax.process_index() == 0
+    (number,) = largest(secrets.randbits(31) * is_first)
+    probe = folder / f".jinfinity-probe-{number}"
+    if is_first:
+        probe.touch()
+    largest(0)
+    (is_missing,) = largest(not probe.exists())
+    if is_first:
+        probe.unlink()
+    return not is_missing
 
 
 def _check(settings: Settings) -> None:

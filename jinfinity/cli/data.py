@@ -3,6 +3,7 @@
 import importlib
 import os
 import sys
+import zlib
 from collections.abc import Iterable
 from types import ModuleType
 from typing import IO, Any
@@ -51,20 +52,21 @@ class Sequences:
         return np.frombuffer(row, _TOKEN)
 
 
-def store_tokens(pieces: Iterable[list[int]], vocab_size: int, file: IO[bytes]) -> None:
-    """Writes tokens for `Sequences` to read."""
-    count = 0
+def store_tokens(pieces: Iterable[list[int]], vocab_size: int, file: IO[bytes]) -> int:
+    """Writes tokens for `Sequences` to read, and gives their checksum."""
+    count = checksum = 0
     for piece in pieces:
         if (highest := max(piece, default=0)) >= vocab_size:
             raise Error(
                 f"The tokenizer gave token {highest}, but the model has vocab_size={vocab_size}. "
                 "Use the tokenizer that was saved with the model."
             )
-        file.write(np.array(piece, _TOKEN).tobytes())
-        count += len(piece)
+        file.write(stored := np.array(piece, _TOKEN).tobytes())
+        count, checksum = count + len(piece), zlib.crc32(stored, checksum)
     file.flush()
     if count < 2:
         raise Error("The text gives fewer than 2 tokens. Set data to a longer text.")
+    return checksum
 
 
 def batches(sequences: Sequences, batch_size: int, seed: int) -> Any:

@@ -11,10 +11,12 @@ from jinfinity.errors import Error
 
 _USAGE = """\
 usage: jinfinity train [key=value ...]
+       jinfinity export workdir=RUN out=FOLDER [key=value ...]
        jinfinity --help | --version
 
 Trains a language model whose weights and optimizer state need not fit in memory. Writes
-metrics.jsonl, and at the end a model folder that transformers loads, to the workdir.
+metrics.jsonl, checkpoints, and at the end a model folder that transformers loads, to the
+workdir. The same command with the same workdir resumes.
 
   jinfinity train
       A demo that needs no download: a small model, with its state on disk.
@@ -22,6 +24,9 @@ metrics.jsonl, and at the end a model folder that transformers loads, to the wor
   jinfinity train model=HuggingFaceTB/SmolLM2-135M data=notes.txt batch_size=2 seq_len=256 \\
       engine.nvme_dir=swap engine.device_memory=400MiB engine.host_memory=300MiB
       Fine-tunes a checkpoint on your text, within those budgets.
+
+  jinfinity export workdir=runs/first out=tuned dtype=bfloat16
+      Writes the weights of the newest checkpoint as sharded safetensors.
 """
 
 
@@ -50,14 +55,13 @@ def _run(arguments: Sequence[str]) -> int:
         print(f"jinfinity {_version()}")
         return 0
     command, *assignments = arguments
-    if command != "train":
-        raise Error(f"{command!r} is not a command. Run: jinfinity train [key=value ...]")
-    chosen = settings.parse(assignments)
-
+    parsers = {"train": settings.parse, "export": settings.parse_export}
+    if command not in parsers:
+        names = " or ".join(f"jinfinity {name}" for name in parsers)
+        raise Error(f"{command!r} is not a command. Run {names}, with key=value arguments.")
+    chosen = parsers[command](assignments)
     # Help and mistyped keys should not wait for Flax, grain and tokenizers to load.
-    from jinfinity.cli.train import train
-
-    return train(chosen)
+    return int(importlib.import_module(f"jinfinity.cli.{command}").run(chosen))
 
 
 def _version() -> str:

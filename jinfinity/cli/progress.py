@@ -24,7 +24,7 @@ _SMOOTHING = 0.1
 
 
 @contextlib.contextmanager
-def show_progress(steps: int) -> Iterator[Show]:
+def show_progress(first: int, steps: int) -> Iterator[Show]:
     # Drawing only after a step needs no thread, and so takes no time from the computation.
     live = Live(console=Console(), auto_refresh=False, transient=True)
     logged_at, pace = time.monotonic(), 0.0
@@ -33,17 +33,17 @@ def show_progress(steps: int) -> Iterator[Show]:
         nonlocal logged_at, pace
         step, seconds = record["step"], record["step_seconds"]
         # The first step includes compilation, so the average starts again at the second.
-        pace += (seconds - pace) * max(1 / max(step - 1, 1), _SMOOTHING)
+        pace += (seconds - pace) * max(1 / max(step - first, 1), _SMOOTHING)
         eta = datetime.timedelta(seconds=round(pace * (steps - step)))
         status = (
             f"step {step:>{len(str(steps))}}/{steps}  loss {record['loss']:.4f}  "
             f"{record['tokens_per_second']:,.0f} tokens/s  "
-            f"ETA {eta if step > 1 or steps == 1 else '-:--:--'}"
+            f"ETA {eta if step > first or step == steps else '-:--:--'}"
             f"{'  (update skipped)' if record['skipped'] else ''}"
         )
         tiers = "  ".join(_describe_tier(name, getattr(stats, name)) for name in TIERS)
         if (
-            step in (1, steps)
+            step in (first, steps)
             or step % max(steps // _LINES_IN_A_RUN, 1) == 0
             or record["skipped"]
             or time.monotonic() - logged_at > _MAX_SILENT_SECONDS

@@ -1,4 +1,4 @@
-"""Lets Ctrl-C and SIGTERM end a run between steps, where its weights are whole."""
+"""Lets Ctrl-C and SIGTERM end a run between steps, where its state is whole."""
 
 import contextlib
 import os
@@ -7,7 +7,7 @@ import threading
 from collections.abc import Iterator
 from types import FrameType
 
-_NOTICE = b"\nStopping after this step, to write the weights. Interrupt again to drop them.\n"
+_NOTICE = b"\nStopping after this step, to save it. Interrupt again to stop at once.\n"
 
 
 @contextlib.contextmanager

@@ -29,9 +29,9 @@ class Start:
     companions: Mapping[str, bytes]
     source: sources.Source | None
 
-    def params(self, seed: int) -> Any:
+    def params(self, seed: int, *, is_resumed: bool) -> Any:
         """Lazy weights, or a function that the engine traces to create them piece by piece."""
-        if self.source is None:
+        if self.source is None or is_resumed:
             return lambda: nnx.state(pretrained.build(self.options, seed))
         return nnx.state(pretrained.load_weights(self.outline, self.source))
 

@@ -1,8 +1,10 @@
 """`jinfinity train`: text in, a fine-tuned model folder out."""
 
+import dataclasses
+import json
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -11,9 +13,11 @@ import optax
 from flax import nnx
 
 import jinfinity
-from jinfinity.checkpoint.safetensors import unwritable
+from jinfinity.checkpoint import folders
 from jinfinity.cli import cluster, data, text
+from jinfinity.cli.keeper import Keeper, require_room
 from jinfinity.cli.progress import describe_use, show_progress
+from jinfinity.cli.runs import Run, choose_run
 from jinfinity.cli.settings import Settings
 from jinfinity.cli.signals import defer_signals
 from jinfinity.cli.start import Start, find_start
@@ -21,42 +25,96 @@ from jinfinity.cli.workdir import METRICS_FILE, Workdir, open_workdir
 from jinfinity.config import TIERS
 from jinfinity.errors import Error
 from jinfinity.models import export
+from jinfinity.models.sources import CONFIG_FILE
 
 _DROPOUT_KEYS = ("attention_dropout", "attn_pdrop", "embd_pdrop", "resid_pdrop")
 
 
-def train(settings: Settings) -> int:
+def run(settings: Settings) -> int:
     """Returns the exit code: 0, or the shell's code for the signal that ended the run early."""
     mesh, process = cluster.connect(settings), jax.process_index()
     with open_workdir(settings.workdir / (f"process-{process}" if process else "")) as workdir:
         start = find_start(settings)
         graphdef, shapes = nnx.split(start.outline)
         parameters = sum(leaf.size for leaf in jax.tree.leaves(shapes))
-        sequences = _tokenize(settings, start, workdir)
-        params = start.params(settings.seed)
-        workdir.require_room(0 if process else 4 * parameters)
-        _introduce(settings, start, parameters, sequences.token_count, workdir)
+        sequences, checksum = _tokenize(settings, start, workdir)
+        chosen, note = _choose(settings, workdir, checksum)
+        workdir = dataclasses.replace(workdir, run=chosen.number) if chosen else workdir
+        folder = chosen.folder if chosen else None
+        is_resumed = folder is not None and bool(folders.steps(folder))
+        params = start.params(settings.seed, is_resumed=is_resumed)
+        if process == 0:
+            workdir.require_room(4 * parameters)
+            if folder is not None:
+                require_room(folder, 12 * parameters, workdir.path, 4 * parameters)
+        _introduce(settings, start, parameters, sequences.token_count, workdir, note)
 
         def loss_fn(params: Any, batch: jax.Array) -> jax.Array:
             return nnx.merge(graphdef, params).loss(batch)
 
+        def begin() -> None:
+            """Once a step has gone through, so that a command that is refused changes nothing."""
+            if chosen:
+                workdir.rewind(engine.step_count - 1)
+                if process == 0 and not chosen.is_recorded():
+                    config = json.dumps(start.options.values, indent=2).encode()
+                    chosen.record({**start.companions, CONFIG_FILE: config})
+
         batches = data.batches(sequences, settings.batch_size, settings.seed)
-        optimizer, folder = _optimizer(settings), workdir.model_folder
-        with (
-            defer_signals() as signals,
-            jinfinity.Engine(loss_fn, params, optimizer, settings.engine, mesh=mesh) as engine,
-        ):
-            steps, signal = _take_steps(engine, batches, settings, workdir, signals)
-            trained = engine._params(gathers=True)
-            if process:
-                export.read_along(trained)
-            else:
-                export.write_folder(folder, trained, start.options, start.companions)
-            print(describe_use(engine.stats()))
-            where = f"to {folder}" if process == 0 else "through process 0"
-            print(f"Wrote the weights after step {steps} {where}", flush=True)
+        optimizer = _optimizer(settings)
+        with jinfinity.Engine(loss_fn, params, optimizer, settings.engine, mesh=mesh) as engine:
+            if folder is not None and is_resumed:
+                _resume(engine, folder, settings.steps)
+            with defer_signals() as signals:
+                keeper = Keeper(engine, folder, settings)
+                signal = _take_steps(engine, batches, settings, workdir, signals, keeper, begin)
+                keeper.save()
+                keeper.finish()
+                print(describe_use(engine.stats()))
+                _write_weights(engine, start, workdir)
         signal = signals[0] if signals else signal
         return 128 + signal if signal else 0
+
+
+def _choose(settings: Settings, workdir: Workdir, checksum: int) -> tuple[Run | None, str]:
+    """The run whose checkpoints are kept, if any are, and what to tell the user about it."""
+    chosen, reason, number = None, "", cluster.largest(workdir.run)[0]
+    if settings.keep and not (settings.checkpoint_dir or cluster.is_shared(settings.workdir)):
+        return None, (
+            "There will be NO CHECKPOINTS, because the processes do not share the workdir. "
+            "Set checkpoint_dir to a bucket or a shared folder."
+        )
+    if settings.keep:
+        chosen, reason = choose_run(settings, checksum, number)
+        number = chosen.number
+    if number == 1 or (chosen and chosen.is_recorded()):
+        return chosen, ""
+    return chosen, (
+        f"This is run {number} in this workdir{reason and f', as {reason}'}. It starts again from "
+        f"{settings.model}; earlier results are kept."
+    )
+
+
+def _resume(engine: jinfinity.Engine, folder: folders.PathLike, steps: int) -> None:
+    try:
+        step = engine.restore(folder)
+    except Error as error:
+        raise Error(
+            f"{error}\nTo resume from an earlier checkpoint, move the newest out of {folder}."
+        ) from error
+    remark = "; raise steps to train further" if step >= steps else ""
+    print(f"Resumed  after step {step}, from {folder}{remark}", flush=True)
+
+
+def _write_weights(engine: jinfinity.Engine, start: Start, workdir: Workdir) -> None:
+    trained, folder = engine._params(gathers=True), workdir.model_folder
+    if jax.process_index():
+        export.read_along(trained)
+    else:
+        # If the folder exists, it is this run's own, from an earlier step.
+        export.write_folder(folder, trained, start.options, start.companions, replaces=True)
+    where = "through process 0" if jax.process_index() else f"to {folder}"
+    print(f"Wrote the weights after step {engine.step_count} {where}", flush=True)
 
 
 def _optimizer(settings: Settings) -> optax.GradientTransformation:
@@ -74,20 +132,20 @@ def _optimizer(settings: Settings) -> optax.GradientTransformation:
     return optax.chain(optax.clip_by_global_norm(settings.clip_norm), adamw)
 
 
-def _tokenize(settings: Settings, start: Start, workdir: Workdir) -> data.Sequences:
-    """The tokenizer is dropped on return, before the engine needs its memory."""
+def _tokenize(settings: Settings, start: Start, workdir: Workdir) -> tuple[data.Sequences, int]:
+    """With their checksum. The tokenizer is dropped before the engine needs its memory."""
     origin = f"{export.TOKENIZER_FILE} of {settings.model}"
     encode = text.load_encoder(start.companions[export.TOKENIZER_FILE], origin)
     pieces = map(encode, text.read_pieces(settings.data))
     try:
-        data.store_tokens(pieces, start.outline.vocab_size, workdir.scratch)
+        checksum = data.store_tokens(pieces, start.outline.vocab_size, workdir.scratch)
     except OSError as error:
-        raise unwritable(workdir.path, error) from error
-    return data.Sequences(workdir.scratch, settings.seq_len)
+        raise folders.unwritable(workdir.path, error) from error
+    return data.Sequences(workdir.scratch, settings.seq_len), checksum
 
 
 def _introduce(
-    settings: Settings, start: Start, parameters: int, tokens: int, workdir: Workdir
+    settings: Settings, start: Start, parameters: int, tokens: int, workdir: Workdir, note: str
 ) -> None:
     weights = "random" if start.source is None else "pretrained"
     epochs = settings.steps * settings.batch_size * settings.seq_len / tokens
@@ -105,12 +163,8 @@ def _introduce(
         print("Note     The text is shorter than one sequence, and repeats to fill it.")
     if dropout := [key for key in _DROPOUT_KEYS if start.options.get(key)]:
         print(f"Note     Training uses no dropout, though the model sets {', '.join(dropout)}.")
-    if workdir.run > 1:
-        print(
-            f"Note     This is run {workdir.run} in this workdir. It starts again from "
-            f"{settings.model}; earlier metrics and weights are kept."
-        )
-    print("Planning and compiling the first step...", flush=True)
+    if note:
+        print(f"Note     {note}")
 
 
 def _take_steps(
@@ -119,11 +173,15 @@ def _take_steps(
     settings: Settings,
     workdir: Workdir,
     signals: Sequence[int],
-) -> tuple[int, int]:
-    """Trains until the last step or a signal. Returns the steps taken, and the signal or 0."""
-    tokens = settings.batch_size * settings.seq_len
-    with show_progress(settings.steps) as show:
-        for step in range(1, settings.steps + 1):
+    keeper: Keeper,
+    begin: Callable[[], None],
+) -> int:
+    """Trains until the last step or a signal. Returns the signal, or 0."""
+    tokens, first = settings.batch_size * settings.seq_len, engine.step_count + 1
+    if first <= settings.steps:
+        print("Planning and compiling the first step...", flush=True)
+    with show_progress(first, settings.steps) as show:
+        for step in range(first, settings.steps + 1):
             began = time.perf_counter()
             result = engine.step(cluster.own_rows(batches[step - 1]))
             loss = float(result.loss)
@@ -141,6 +199,8 @@ def _take_steps(
                 "nvme_read_bytes": stats.nvme.read_bytes,
                 "nvme_written_bytes": stats.nvme.written_bytes,
             }
+            if step == first:
+                begin()
             workdir.log(record)
             show(record, stats)
             if not result.skipped and not math.isfinite(loss + (grad_norm or 0)):
@@ -149,6 +209,10 @@ def _take_steps(
                     "so no weights were written. "
                     f"Lower learning_rate from {settings.learning_rate}."
                 )
-            if signal := cluster.first_signal(signals):
-                break
-    return step, signal
+            keeper.poll()
+            signal, is_due = cluster.largest(signals[0] if signals else 0, keeper.is_due())
+            if signal:
+                return signal
+            if is_due:
+                keeper.save()
+    return 0

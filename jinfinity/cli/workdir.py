@@ -12,7 +12,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
-from jinfinity.checkpoint.safetensors import unwritable
+from jinfinity.checkpoint import folders
+from jinfinity.checkpoint.folders import unwritable
 from jinfinity.cli.settings import DEMO_SWAP
 from jinfinity.errors import Error
 from jinfinity.sizes import format_size
@@ -25,7 +26,7 @@ class Workdir:
     """One run's hold on a folder. Earlier runs' metrics and weights stay as they are.
 
     Attributes:
-        run: 1 for the first run in this folder, and so on.
+        run: 1 for the first run in this folder, and so on. As opened, the next that is free.
         scratch: A file with no name, so that even a killed run leaves nothing of it.
     """
 
@@ -39,11 +40,25 @@ class Workdir:
         return _model_folder(self.path, self.run)
 
     def require_room(self, weight_bytes: int) -> None:
+        folders.reclaim(self.path)
         if (free := shutil.disk_usage(self.path).free) < weight_bytes:
             raise Error(
                 f"The trained weights need {format_size(weight_bytes)}, but {self.path} has "
                 f"{format_size(free)} free. Make room, or set workdir to a larger disk."
             )
+
+    def rewind(self, step: int) -> None:
+        """Drops the last lines, if they are this run's steps after `step`, which come again."""
+        cut, position = None, 0
+        with folders.writing(self.path / METRICS_FILE):
+            for line, record in _lines(self.path / METRICS_FILE):
+                if record is None or (record[0] == self.run and record[1] > step):
+                    cut = position if cut is None else cut
+                else:
+                    cut = None
+                position += len(line)
+            if cut is not None:
+                self.metrics.truncate(cut)
 
     def log(self, record: Mapping[str, Any]) -> None:
         """Appends one line of JSON, which has no NaN or infinity: they become null."""
@@ -93,13 +108,22 @@ def _model_folder(path: Path, run: int) -> Path:
 
 
 def _read_history(metrics: Path) -> tuple[int, bool]:
-    """The last run that logged a step, and whether the last line is whole."""
+    """The highest run that logged a step, and whether the last line is whole."""
     run, line = 0, b"\n"
+    for line, record in _lines(metrics):  # noqa: B007
+        run = max(run, record[0] if record else 0)
+    return run, line.endswith(b"\n")
+
+
+def _lines(metrics: Path) -> Iterator[tuple[bytes, tuple[int, int] | None]]:
+    """Each with its run and step, unless it is torn."""
     with metrics.open("rb") as stream:
         for line in stream:
-            with contextlib.suppress(ValueError, KeyError, TypeError):
-                run = int(json.loads(line)["run"])
-    return run, line.endswith(b"\n")
+            try:
+                record = json.loads(line)
+                yield line, (int(record["run"]), int(record["step"]))
+            except (ValueError, KeyError, TypeError):
+                yield line, None
 
 
 def _remove_if_empty(path: Path) -> None:

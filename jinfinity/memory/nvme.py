@@ -6,6 +6,7 @@ the same chunk files with O_DIRECT, which skips the page cache and every copy.
 
 import contextlib
 import errno
+import itertools
 import os
 import shutil
 from collections.abc import Callable, Iterator
@@ -15,7 +16,7 @@ from pathlib import Path
 import numpy as np
 import tensorstore as ts
 
-from jinfinity.errors import Error
+from jinfinity.errors import Error, cause_of
 from jinfinity.memory.host import allocate
 from jinfinity.memory.slots import PAGE, Slot
 from jinfinity.memory.swap import SwapDirectory
@@ -65,16 +66,28 @@ class Nvme:
 
     def remove(self, slot: Slot) -> None:
         del self._arrays[slot]
-        shutil.rmtree(self._path(slot))
+        with self._explained(f"remove {slot}"):
+            shutil.rmtree(self._path(slot))
 
-    def read(self, slot: Slot, memory: np.ndarray, start: int = 0) -> None:
-        """Fills `memory` with the slot's bytes from `start` on."""
+    def give(self, slot: Slot, other: "Nvme") -> None:
+        """Moves a slot's files to one that has created it. Here it must next be written."""
+        with self._explained(f"set {slot} aside"):
+            for name in (f"c.{index}" for index in range(slot.files)):
+                (self._path(slot) / name).rename(other._path(slot) / name)
+
+    def read(self, slot: Slot, memory: np.ndarray) -> None:
         with self._explained(f"read {slot}"):
-            self._each_file(self._read_file, slot, memory, start)
+            self._each_file(self._read_file, slot, memory)
+
+    def read_part(self, slot: Slot, memory: np.ndarray, start: int) -> None:
+        """Fills `memory` from `start` on. It needs no thread, so it works while Python exits."""
+        with self._explained(f"read {slot}"):
+            for first, last in _by_file(slot, start, start + len(memory)):
+                self._read_file(slot, memory[first - start : last - start], first)
 
     def write(self, slot: Slot, memory: np.ndarray) -> None:
         with self._explained(f"write {slot}"):
-            self._each_file(self._write_file, slot, memory, 0)
+            self._each_file(self._write_file, slot, memory)
 
     def close(self) -> None:
         self._threads.shutdown()
@@ -85,17 +98,11 @@ class Nvme:
         return self._directory.path / slot.name
 
     def _each_file(
-        self,
-        move: Callable[[Slot, np.ndarray, int], None],
-        slot: Slot,
-        memory: np.ndarray,
-        start: int,
+        self, move: Callable[[Slot, np.ndarray, int], None], slot: Slot, memory: np.ndarray
     ) -> None:
-        size, stop = slot.nbytes // slot.files, start + len(memory)
-        edges = [start, *range(start // size * size + size, stop, size), stop]
         moves = [
-            self._threads.submit(move, slot, memory[first - start : last - start], first)
-            for first, last in zip(edges, edges[1:], strict=False)  # noqa: RUF007
+            self._threads.submit(move, slot, memory[first:last], first)
+            for first, last in _by_file(slot, 0, slot.nbytes)
         ]
         # Even after a failure, the buffer is in use until the last thread has let go.
         wait(moves)
@@ -135,11 +142,16 @@ class Nvme:
         try:
             yield
         except (OSError, ValueError) as error:  # TensorStore raises ValueError.
-            cause = str(error).partition(" [source locations")[0]
+            cause = cause_of(error)
             raise Error(
                 f"Could not {attempt} in nvme_dir {self._nvme_dir}: {cause}. Check that the disk "
                 "is healthy and has room, and that nothing else touches the swap files."
             ) from error
+
+
+def _by_file(slot: Slot, start: int, stop: int) -> Iterator[tuple[int, int]]:
+    size = slot.nbytes // slot.files
+    return itertools.pairwise([start, *range(start // size * size + size, stop, size), stop])
 
 
 def _allows_direct(directory: Path) -> bool:

@@ -1,4 +1,4 @@
-"""A private, locked directory for one engine's swap files."""
+"""Private, locked directories for files that must not outlive their process."""
 
 import contextlib
 import fcntl
@@ -10,7 +10,7 @@ from pathlib import Path
 from jinfinity.errors import BudgetError, Error
 from jinfinity.sizes import format_size
 
-_PREFIX = "jinfinity-swap-"
+_SWAP = "jinfinity-swap-"
 _LOCK = "jinfinity.lock"
 
 
@@ -32,10 +32,20 @@ def check_nvme_dir(nvme_dir: str | os.PathLike[str]) -> Path:
     return path
 
 
+def free_bytes(nvme_dir: Path) -> int:
+    """The room on its disk, once the swap files of dead processes are gone."""
+    reclaim(nvme_dir, _SWAP)
+    try:
+        return shutil.disk_usage(nvme_dir).free
+    except OSError as error:
+        raise Error(
+            f"nvme_dir {nvme_dir} cannot be reached: {error.strerror}. Create or mount it again."
+        ) from error
+
+
 def check_free(nvme_dir: Path, need: int, reusable: int = 0) -> None:
     """Raises unless the disk has room for `need` bytes in place of `reusable` ones."""
-    _reclaim(nvme_dir)
-    if need > (room := shutil.disk_usage(nvme_dir).free + reusable):
+    if need > (room := free_bytes(nvme_dir) + reusable):
         raise BudgetError(
             f"The swap files need {format_size(need)}, but the disk of nvme_dir "
             f"{nvme_dir} has {format_size(room)} free. Free {format_size(need - room)} "
@@ -46,9 +56,9 @@ def check_free(nvme_dir: Path, need: int, reusable: int = 0) -> None:
 class SwapDirectory:
     """Holds a lock for as long as the process lives, so a dead one's files can be told apart."""
 
-    def __init__(self, nvme_dir: Path) -> None:
-        _reclaim(nvme_dir)
-        self.path = Path(tempfile.mkdtemp(prefix=_PREFIX, dir=nvme_dir))
+    def __init__(self, parent: Path, prefix: str = _SWAP) -> None:
+        reclaim(parent, prefix)
+        self.path = Path(tempfile.mkdtemp(prefix=prefix, dir=parent))
         # The lock file gets its name only once it is locked, so no other engine finds it free.
         self._lock = (self.path / "starting").open("wb")
         fcntl.flock(self._lock, fcntl.LOCK_EX)
@@ -58,12 +68,27 @@ class SwapDirectory:
     def close(self) -> None:
         # A forked child, such as a data loader's worker, inherits this object but not the files.
         if os.getpid() == self._owner:
-            shutil.rmtree(self.path, ignore_errors=True)
+            with contextlib.suppress(OSError):
+                _empty(self.path)
         self._lock.close()
+        # NFS keeps a deleted file in its directory for as long as it is open.
+        with contextlib.suppress(OSError):
+            self.path.rmdir()
 
 
-def _reclaim(nvme_dir: Path) -> None:
-    for path in nvme_dir.glob(f"{_PREFIX}*"):
-        with contextlib.suppress(OSError), (path / _LOCK).open("r+b") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            shutil.rmtree(path)
+def reclaim(parent: Path, prefix: str) -> None:
+    for path in (x for x in parent.glob(f"{prefix}*") if not x.is_symlink()):
+        with contextlib.suppress(OSError):
+            with (path / _LOCK).open("r+b") as lock:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                _empty(path)
+            path.rmdir()
+
+
+def _empty(path: Path) -> None:
+    """The lock goes last, so that the next process knows what a killed one left half removed."""
+    for child in sorted(path.iterdir(), key=lambda child: child.name == _LOCK):
+        if child.is_dir() and not child.is_symlink():
+            shutil.rmtree(child)
+        else:
+            child.unlink()

@@ -51,7 +51,7 @@ class Tiers:
     def arrange(self, wanted: Mapping[Slot, Tier], pool_bytes: int) -> None:
         """Drops, moves and creates slots until they are as `wanted`. New ones hold nothing yet."""
         for slot in [slot for slot in self.tiers if slot not in wanted]:
-            self._drop(slot)
+            self.drop(slot)
         moving = [slot for slot, tier in self.tiers.items() if tier != wanted[slot]]
         if moving or len(self.pool) != pool_bytes:
             # A new pool is untouched, which leaves its room for the slot that is moving.
@@ -116,6 +116,26 @@ class Tiers:
             for piece, target in entry.form.unpadded(view):
                 transfers.read(array, piece, target)
 
+    def sibling(self) -> "Tiers":
+        """Empty tiers on the same devices and disk."""
+        return Tiers(self.links.devices, self._nvme_dir, self._nvme_io)
+
+    def take(self, slot: Slot, other: "Tiers", tier: Tier) -> None:
+        """Keeps the contents of a slot that a sibling is about to overwrite whole."""
+        self._create(slot, tier)
+        if other.tiers[slot] == tier == "nvme":
+            other.nvme.give(slot, self.nvme)
+        elif other.tiers[slot] == tier == "host":
+            np.copyto(self._memory[slot], other.memory(slot))
+        else:
+            self._store(slot, other._on_host(slot))
+
+    def drop(self, slot: Slot) -> None:
+        if self.tiers.pop(slot) == "nvme":
+            self.nvme.remove(slot)
+        self.arrays.pop(slot, None)
+        self._memory.pop(slot, None)
+
     def clear(self) -> None:
         """Gives back all memory and removes the swap files."""
         self.tiers.clear()
@@ -139,7 +159,7 @@ class Tiers:
             corner = np.ravel_multi_index([start for start, _ in block], shape) if shape else 0
             first, skip = divmod(offset + int(corner) * itemsize, PAGE)
             memory = allocate(round_up(skip + volume(block) * itemsize, PAGE))
-            self.nvme.read(slot, memory, first * PAGE)
+            self.nvme.read_part(slot, memory, first * PAGE)
             stored: np.ndarray = np.ndarray(extents(block), entry.dtype, memory, skip)
             into[slices(within(common, box))] = stored[slices(within(common, block))]
 
@@ -153,12 +173,6 @@ class Tiers:
             self.arrays[slot] = []
         self.tiers[slot] = tier
 
-    def _drop(self, slot: Slot) -> None:
-        if self.tiers.pop(slot) == "nvme":
-            self.nvme.remove(slot)
-        self.arrays.pop(slot, None)
-        self._memory.pop(slot, None)
-
     def _store(self, slot: Slot, memory: np.ndarray) -> None:
         if self.tiers[slot] == "nvme":
             self.nvme.write(slot, memory)
@@ -170,11 +184,16 @@ class Tiers:
             self._memory[slot], self.arrays[slot] = memory, slot.views(memory)
 
     def _move(self, slot: Slot, target: Tier) -> None:
+        memory = self._on_host(slot)
+        self.drop(slot)
+        self._create(slot, target)
+        self._store(slot, memory)
+
+    def _on_host(self, slot: Slot) -> np.ndarray:
+        """The bytes of a slot: its own if it is on the host, and otherwise a copy."""
         memory = self._memory[slot] if slot in self._memory else allocate(slot.nbytes)
         if self.tiers[slot] == "nvme":
             self.nvme.read(slot, memory)
         elif self.tiers[slot] == "device" and self.arrays[slot]:
             self.download(slot, self.arrays[slot], slot.views(memory))
-        self._drop(slot)
-        self._create(slot, target)
-        self._store(slot, memory)
+        return memory

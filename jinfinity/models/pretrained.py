@@ -21,6 +21,7 @@ from jinfinity.models.options import Options
 from jinfinity.models.sources import CONFIG_FILE, Source, open_source
 
 WEIGHTS_FILE = "model.safetensors"
+INDEX_FILE = f"{WEIGHTS_FILE}.index.json"
 
 _HEAD = "lm_head.weight"
 _FLOATS = (np.dtype(np.float32), np.dtype(np.float16), np.dtype(jnp.bfloat16))
@@ -49,9 +50,13 @@ def from_pretrained(name_or_folder: str | os.PathLike[str]) -> CausalLM:
 
 
 def read_options(source: Source) -> Options:
-    origin = f"{CONFIG_FILE} of {source.name}"
+    return parse_options(source.read(CONFIG_FILE), source.name)
+
+
+def parse_options(text: bytes, model: str) -> Options:
+    origin = f"{CONFIG_FILE} of {model}"
     try:
-        values = json.loads(source.read(CONFIG_FILE))
+        values = json.loads(text)
     except ValueError as error:
         raise Error(f"{origin} is not JSON: {error}. Repair it or download it again.") from error
     if not isinstance(values, dict):
@@ -105,7 +110,7 @@ def load_weights(model: CausalLM, source: Source) -> CausalLM:
 def _read_tensors(source: Source) -> dict[str, StoredTensor]:
     if single := source.find(WEIGHTS_FILE):
         return safetensors.read_file(single)
-    if index := source.find(f"{WEIGHTS_FILE}.index.json"):
+    if index := source.find(INDEX_FILE):
         return safetensors.read_shards(index, source.require)
     raise source.lacks(WEIGHTS_FILE)
 

@@ -12,8 +12,12 @@ import optax
 from jax.experimental import io_callback
 from jax.sharding import AbstractMesh
 
+from jinfinity.checkpoint.folders import PathLike
+from jinfinity.checkpoint.loading import Checkpoint, MismatchError, open_checkpoint
+from jinfinity.checkpoint.saving import Contents, Saver, Saving
 from jinfinity.config import Config
 from jinfinity.errors import Error
+from jinfinity.offloading import record
 from jinfinity.offloading.homes import Stored
 from jinfinity.offloading.stepping import Arrays, buckets, step
 from jinfinity.offloading.stores import Stores
@@ -24,6 +28,7 @@ from jinfinity.offloading.transformation import (
     offloaded_bytes,
     sharding_of,
 )
+from jinfinity.peers import Peers
 from jinfinity.program.optimizer import OptimizerProgram
 from jinfinity.tracing import abstract
 
@@ -44,8 +49,11 @@ class Handled(Transformation):
     def __init__(self, optimizer: optax.GradientTransformation, config: Config) -> None:
         super().__init__(optimizer, config)
         self._stores = Stores(config, self._host_memory)
+        self._peers = Peers(range(jax.process_count()))
+        self._saver = Saver(self._peers)
         # Under jit, a mesh with automatic axes does not tell how an array is sharded.
         self._specs: dict[Hashable, Specs] = {}
+        self._initialised: dict[Hashable, OptimizerProgram] = {}
 
     def init(self, params: Any) -> Handle:
         params = as_arrays(params)
@@ -55,31 +63,62 @@ class Handled(Transformation):
         specs = [getattr(sharding_of(x), "spec", None) for x in weights]
         self._specs.setdefault(tuple(map(abstract, weights)), specs)
         shared = program.init.of(program.init.outputs[index] for index in program.shared_state)
-        leaves = dict(zip(program.shared_state, shared(*weights), strict=True))
-        state = program.state_tree.unflatten(map(leaves.get, range(len(program.init.outputs))))
-        inner = jax.tree.map(
-            lambda x: jnp.array(x) if jax.tree.leaves(x) else None,
-            state,
-            is_leaf=lambda x: x is not state and not jax.tree.leaves(x),
-        )
-        return Handle(_new_store(), jnp.zeros((), np.int32), inner)
+        self._initialised[program.state_tree, tuple(map(abstract, weights))] = program
+        return Handle(_new_store(), jnp.zeros((), np.int32), _inner(program, shared(*weights)))
 
     def update(self, updates: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
-        if not isinstance(state, Handle):
-            raise Error(
-                f"The state is a {type(state).__name__}, not what this offloaded optimizer's init "
-                "returns. Pass that, or use offload(..., pure=True), which keeps optax's own state."
-            )
+        _check_handle(state)
         if not isinstance(state.version, jax.core.Tracer):
             # From a callback, the error would arrive late and wrapped in one of JAX's.
             self._stores.check(int(state.store), int(state.version))
         return super().update(updates, state, params, **extra)
 
+    def save(self, state: Any, directory: PathLike, *, wait: bool) -> Saving:
+        _check_handle(state)
+        store, version, inner = jax.tree.map(np.asarray, state)
+        self._peers.agree(f"to save step {version}")
+
+        def contents() -> Contents:
+            return self._stores.contents(int(store), int(version), inner, self._peers)
+
+        return self._saver.save(directory, contents, wait=wait)
+
+    def restore(self, directory: PathLike, step: int | None) -> Handle:
+        self._saver.finish()
+        _wait_for_steps()
+        self._peers.agree("to restore")
+        checkpoint, program = self._peers.together("calls", lambda: self._open(directory, step))
+        self._peers.agree(f"to restore step {checkpoint.step}")
+        restored = record.Restored(checkpoint, self._stores.shelves, self._peers)
+        store = restored.notes["store"]
+        self._stores.replace(store, restored)
+        shared = tuple(map(jnp.asarray, restored.shared))
+        inner = shared if program is None else _inner(program, shared)
+        return Handle(jnp.int32(store), jnp.int32(checkpoint.step), inner)
+
     def close(self) -> None:
-        # Steps that are still running need the store. Their errors are for whoever waits for them.
-        with contextlib.suppress(Exception):
-            jax.effects_barrier()
-        self._stores.close()
+        try:
+            self._saver.finish()
+        finally:
+            _wait_for_steps()
+            self._stores.close()
+            self._peers.leave()
+
+    def _open(
+        self, directory: PathLike, step: int | None
+    ) -> tuple[Checkpoint, OptimizerProgram | None]:
+        """With the program of an earlier `init` that it fits, if there has been one."""
+        checkpoint, failure = open_checkpoint(directory, step), None
+        notes = record.open_notes(checkpoint, is_delayed=self._config.delayed_update)
+        for program in self._initialised.values():
+            try:
+                record.check(checkpoint, program, notes["copies"])
+                return checkpoint, program
+            except MismatchError as error:
+                failure = error
+        if failure and not notes["copies"]:
+            raise failure
+        return checkpoint, None
 
     def _step(
         self,
@@ -106,10 +145,36 @@ class Handled(Transformation):
         )
         is_late = state.version >= config.delayed_update_after if config.delayed_update else None
         shared, tree = jax.tree.flatten(state.inner)
+        if len(shared) != len(program.shared_state):
+            raise Error("The state is that of another optimizer. Pass what this one has made.")
         updates, shared = step(program, order, home, gradients, weights, shared, is_late)
         home.finish()
         token, updates = jax.lax.optimization_barrier((home.token, updates))
         return updates, Handle(token[0], token[1] + 1, jax.tree.unflatten(tree, shared))
+
+
+def _check_handle(state: Any) -> None:
+    if not isinstance(state, Handle):
+        raise Error(
+            f"The state is a {type(state).__name__}, not what this offloaded optimizer's init "
+            "returns. Pass that, or use offload(..., pure=True), which keeps optax's own state."
+        )
+
+
+def _inner(program: OptimizerProgram, shared: Arrays) -> Any:
+    leaves = dict(zip(program.shared_state, shared, strict=True))
+    state = program.state_tree.unflatten(map(leaves.get, range(len(program.init.outputs))))
+    return jax.tree.map(
+        lambda x: jnp.array(x) if jax.tree.leaves(x) else None,
+        state,
+        is_leaf=lambda x: x is not state and not jax.tree.leaves(x),
+    )
+
+
+def _wait_for_steps() -> None:
+    """Those still running need the store. Their errors are for whoever waits for them."""
+    with contextlib.suppress(Exception):
+        jax.effects_barrier()
 
 
 def _new_store() -> jax.Array:

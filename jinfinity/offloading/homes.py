@@ -11,6 +11,7 @@ from jax.sharding import AbstractMesh, PartitionSpec
 
 from jinfinity.errors import Error
 from jinfinity.offloading import shards
+from jinfinity.offloading.atlas import PENDING, STATE, Atlas
 from jinfinity.offloading.shards import Divided, call_host, divide
 from jinfinity.offloading.stepping import Arrays, Bucket
 from jinfinity.offloading.stores import Address, Stores
@@ -48,7 +49,7 @@ class Stored:
                 types.append((value.shape, update.formula.graph.outputs[0].dtype))
             known = {value.shape: spec}
             self._types.append([divide(*x, mesh, known.get(x[0])) for x in types])
-        self._layout = hash((mesh.shape_tuple, tuple(order), *map(tuple, self._types)))
+        self._atlas = _atlas(program, order, mesh, self._types)
 
         def nbytes(bucket: Bucket) -> int:
             types = (x.shard(mesh) for x in self._types_of(bucket))
@@ -59,6 +60,9 @@ class Stored:
         # JAX makes two copies of each operand.
         self._sizes = sum(sizes), 2 * max(sizes, default=0) if shards.copies_operands() else 0
         stores.shelves.check_fit(*self._sizes, is_new=False)
+        if jax.process_count() > 1:
+            # Each process has drawn an id of its own, and any call leaves all with the same.
+            self.token, _ = call_host(lambda *_: False, mesh, token, [], [])
 
     def fetch(self, bucket: Bucket) -> list[list[jax.Array]]:
         arrays = iter(self._call(Stores.fetch, bucket, [], self._types_of(bucket)))
@@ -94,6 +98,7 @@ class Stored:
             store, _version, has_failed, _shard = header
             if has_failed:
                 raise stores.failures.get(store) or Error("Another process's update has failed.")
+            stores.complete(store)
             return False
 
         self.token, _ = call_host(callback, self._mesh, self.token, [], [])
@@ -108,7 +113,7 @@ class Stored:
         inputs: Sequence[tuple[jax.Array, Divided]],
         outputs: Sequence[Divided],
     ) -> list[jax.Array]:
-        stores, rest = self._stores, (bucket.number, self._layout, *self._sizes)
+        stores, rest = self._stores, (bucket.number, self._atlas, *self._sizes)
 
         def callback(header: list[int], *arrays: list[np.ndarray]) -> bool:
             store, version, has_failed, shard = header
@@ -122,6 +127,32 @@ class Stored:
 
         self.token, results = call_host(callback, self._mesh, self.token, inputs, outputs)
         return results
+
+
+def _atlas(
+    program: OptimizerProgram,
+    order: Sequence[Bucket],
+    mesh: AbstractMesh,
+    types: Sequence[Sequence[Divided]],
+) -> Atlas:
+    """A native bucket has a row for each leaf, and any other a row for each array."""
+    names = [
+        [*((STATE, index) for index in update.state), (PENDING, leaf)][: len(types[leaf])]
+        for leaf, update in enumerate(program.leaves)
+    ]
+    tables = [
+        [names[leaf] for leaf in bucket.leaves]
+        if bucket.is_native
+        else [[name] for leaf in bucket.leaves for name in names[leaf]]
+        for bucket in order
+    ]
+    decays = [
+        [leaf for leaf in bucket.leaves if bucket.is_native and (PENDING, leaf) in names[leaf]]
+        for bucket in order
+    ]
+    named = dict(zip(itertools.chain(*names), itertools.chain(*types), strict=True))
+    key = hash((mesh.shape_tuple, tuple(order), *map(tuple, types)))
+    return Atlas(key, program, mesh, named, tables, decays)
 
 
 class Pinned:

@@ -1,18 +1,38 @@
 """`offload`, and what it returns."""
 
 import dataclasses
+from typing import Any
 
 import optax
 
+from jinfinity.checkpoint.folders import PathLike
+from jinfinity.checkpoint.saving import Saving
 from jinfinity.config import Config
 from jinfinity.errors import Error
-from jinfinity.offloading.handled import Handled
+from jinfinity.offloading.handled import Handle, Handled
 from jinfinity.offloading.pure import Pure
 from jinfinity.tracing import check_config, check_optimizer
 
 
 class Offloaded(optax.GradientTransformationExtraArgs):
     """An optax transformation whose state is off the device."""
+
+    def save(self, state: Any, directory: PathLike, *, wait: bool = True) -> Saving:
+        """Writes the store behind a handle to `directory/<step>`, as `Engine.save` would.
+
+        Without `wait`, forward and backward passes go on, and the next update waits for it.
+        """
+        return self._handled.save(state, directory, wait=wait)
+
+    def restore(self, directory: PathLike, *, step: int | None = None) -> Handle:
+        """The state of the newest complete step, or of the one named, for any mesh and tier."""
+        return self._handled.restore(directory, step)
+
+    @property
+    def _handled(self) -> Handled:
+        if not isinstance(transformation := self.update.__self__, Handled):
+            raise Error("With pure=True the state is ordinary arrays. Keep it with Orbax itself.")
+        return transformation
 
     def close(self) -> None:
         """Frees the threads, memory and swap files. Every state behind a handle is lost."""

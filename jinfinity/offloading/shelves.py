@@ -3,7 +3,8 @@
 import queue
 import threading
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -24,18 +25,32 @@ Table = list[tuple[Slot, ...]]
 """Rows of bytes in equal columns. Each part of it has a slot for each column."""
 
 
+@dataclass
+class Cell:
+    """One bucket of one shard. Its version is negative while it changes, and so if that fails."""
+
+    table: Table
+    version: int = 0
+    running: Future[None] | None = None
+    decays: np.ndarray | float = 0
+
+
 class Shelves:
-    """Tables start as zeros. Different ones can be visited from different threads."""
+    """Tables start as zeros. Different ones can be visited from different threads.
+
+    Attributes:
+        room: What they leave of the host's budget.
+    """
 
     def __init__(self, config: Config, host_memory: int) -> None:
         self._config, self._budget = config, host_memory
-        self._nvme_dir = None if config.nvme_dir is None else check_nvme_dir(config.nvme_dir)
-        self._has_disk = self._nvme_dir is not None and config.optimizer_tier != "host"
-        self._part_bytes = min(round_up(host_memory // 64 + 1, PAGE), FILE_BYTES)
+        self.nvme_dir = None if config.nvme_dir is None else check_nvme_dir(config.nvme_dir)
+        self._has_disk = self.nvme_dir is not None and config.optimizer_tier != "host"
+        self.part_bytes = min(round_up(host_memory // 64 + 1, PAGE), FILE_BYTES)
         # A visitor may take one part of its own.
         buffers = _WORKERS * (_MOST_COLUMNS + 1) if self._has_disk else 1
-        self._buffer_bytes = buffers * self._part_bytes
-        self._room = host_memory - self._buffer_bytes
+        self._buffer_bytes = buffers * self.part_bytes
+        self.room = host_memory - self._buffer_bytes
         self._memory: dict[Slot, np.ndarray] = {}
         self._written: set[Slot] = set()
         self._nvme: Nvme | None = None
@@ -49,7 +64,7 @@ class Shelves:
 
         If it `is_new`, it must fit beside the others, and otherwise alone.
         """
-        held = self._budget - self._buffer_bytes - self._room if is_new else 0
+        held = self._budget - self._buffer_bytes - self.room if is_new else 0
         need = self._buffer_bytes + transit_bytes + (0 if self._has_disk else held + nbytes)
         if need > self._budget:
             # The buffers grow with the budget.
@@ -62,18 +77,18 @@ class Shelves:
                 f"The offloaded optimizer needs {format_size(need)} on the host, but host_memory "
                 f"is {format_size(self._budget)}. {', or '.join(ways)}."
             )
-        if is_new and self._has_disk and self._nvme_dir:
-            room = self._room if self._config.optimizer_tier == "auto" else 0
-            check_free(self._nvme_dir, nbytes - room)
+        if is_new and self._has_disk and self.nvme_dir:
+            room = self.room if self._config.optimizer_tier == "auto" else 0
+            check_free(self.nvme_dir, nbytes - room)
 
     def add(self, row_bytes: Sequence[int], columns: int, transit_bytes: int) -> Table:
         """A new table. It leaves `transit_bytes` of the host free."""
         parts: list[list[Window]] = []
-        filled = self._part_bytes
+        filled = self.part_bytes
         for row, size in enumerate(row_bytes):
-            for start in range(0, size, self._part_bytes):
-                stop = min(start + self._part_bytes, size)
-                if filled + stop - start > self._part_bytes:
+            for start in range(0, size, self.part_bytes):
+                stop = min(start + self.part_bytes, size)
+                if filled + stop - start > self.part_bytes:
                     parts, filled = [*parts, []], 0
                 parts[-1].append(Window(row, ((start, stop),)))
                 filled = round_up(filled + stop - start, 64)
@@ -105,6 +120,23 @@ class Shelves:
         for job in jobs:
             job.result()
 
+    def scan(self, table: Table, visitor: Callable[..., None], mode: str) -> None:
+        """Visits every column, in order and on this thread."""
+        for part in table:
+            if all(slot in self._memory for slot in part):
+                _visit_pieces(part, [self._memory[slot] for slot in part], visitor)
+            else:
+                self._visit_on_disk(part, visitor, mode)
+
+    def remove(self, table: Table) -> None:
+        with self._lock:
+            for slot in (slot for part in table for slot in part):
+                self._written.discard(slot)
+                if self._memory.pop(slot, None) is not None:
+                    self.room += slot.nbytes
+                elif self._nvme is not None:
+                    self._nvme.remove(slot)
+
     def close(self) -> None:
         self._workers.shutdown(cancel_futures=True)
         self._memory.clear()
@@ -115,20 +147,20 @@ class Shelves:
     def _add_slot(self, windows: Sequence[Window], transit_bytes: int) -> Slot:
         self._count += 1
         slot = pack(f"state-{self._count}", [Entry.plain(window, np.uint8) for window in windows])
-        fits = slot.nbytes + transit_bytes <= self._room
+        fits = slot.nbytes + transit_bytes <= self.room
         if self._has_disk and not (fits and self._config.optimizer_tier == "auto"):
             self._add_on_disk(slot)
         else:
-            self._room -= slot.nbytes
+            self.room -= slot.nbytes
             self._memory[slot] = allocate(slot.nbytes)
         return slot
 
     def _add_on_disk(self, slot: Slot) -> None:
-        assert self._nvme_dir is not None
+        assert self.nvme_dir is not None
         if self._nvme is None:
-            self._nvme = Nvme(self._nvme_dir, self._config.nvme_io)
+            self._nvme = Nvme(self.nvme_dir, self._config.nvme_io)
             for _ in range(_WORKERS):
-                self._buffers.put(allocate(_MOST_COLUMNS * self._part_bytes))
+                self._buffers.put(allocate(_MOST_COLUMNS * self.part_bytes))
         self._nvme.create(slot)
 
     def _visit_on_disk(self, part: Sequence[Slot], visitor: Callable[..., None], mode: str) -> None:
@@ -140,7 +172,7 @@ class Shelves:
             far = [pair for pair in zip(part, memories, strict=True) if pair[0] not in self._memory]
             for slot, memory in far if "r" in mode else ():
                 if slot in self._written:
-                    self._nvme.read(slot, memory)
+                    self._nvme.read_part(slot, memory, 0)
                 else:
                     memory.fill(0)
             _visit_pieces(part, memories, visitor)

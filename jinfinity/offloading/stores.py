@@ -2,17 +2,22 @@
 
 import threading
 import weakref
-from collections.abc import Hashable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from jinfinity.checkpoint.saving import Contents
 from jinfinity.config import Config
 from jinfinity.errors import Error
-from jinfinity.offloading.shelves import Shelves, Table
+from jinfinity.offloading import record
+from jinfinity.offloading.atlas import Atlas
+from jinfinity.offloading.record import Restored
+from jinfinity.offloading.shelves import Cell, Shelves
 from jinfinity.optim import native
+from jinfinity.peers import Peers
 from jinfinity.program.adam import COEFFICIENTS
 
 _Arrays = Sequence[np.ndarray]
@@ -24,7 +29,6 @@ class Address(NamedTuple):
     """One bucket of one shard of a store, and the version that the caller expects of it.
 
     Attributes:
-        layout: Equal for calls that divide the state in the same way.
         nbytes: The size of the store, in this process.
         transit_bytes: The host memory that callbacks need for their operands.
     """
@@ -33,26 +37,19 @@ class Address(NamedTuple):
     version: int
     shard: int
     bucket: int
-    layout: Hashable
+    atlas: Atlas
     nbytes: int
     transit_bytes: int
 
 
 @dataclass
-class _Cell:
-    """Its version is negative while it changes, and so for good if that fails."""
-
-    table: Table
-    version: int = 0
-    running: Future[None] | None = None
-    decays: np.ndarray | float = 0
-
-
-@dataclass
 class _Store:
-    layout: Hashable
+    """It has an atlas from its first update on, and what it was `restored` from until then."""
+
+    atlas: Atlas | None = None
     version: int = 0
-    cells: dict[tuple[int, int], _Cell] = field(default_factory=dict)
+    restored: Restored | None = None
+    cells: dict[tuple[int, int], Cell] = field(default_factory=dict)
 
 
 class Stores:
@@ -63,7 +60,8 @@ class Stores:
         self._delayed_from = config.delayed_update_after if config.delayed_update else None
         self._stores: dict[int, _Store] | None = {}
         self._background = ThreadPoolExecutor(1, "jinfinity-delayed")
-        self._lock = threading.RLock()
+        self._lock = threading.Condition()
+        self._is_saving = False
         self.failures: dict[int, Exception] = {}
         """For a store, what a callback has met and the step has still to raise."""
         # A compiled step holds this object, and may outlive the transformation.
@@ -127,6 +125,43 @@ class Stores:
             )
         cell.version = at.version + 1
 
+    def complete(self, store: int) -> None:
+        """After an update that has gone through on every device."""
+        if found := self._open_stores().get(store):
+            found.restored = None
+
+    def contents(self, store: int, version: int, inner: Any, peers: Peers) -> Contents:
+        """For a checkpoint. Updates wait until it is closed."""
+
+        def close() -> None:
+            with self._lock:
+                self._is_saving = False
+                self._lock.notify_all()
+
+        with self._lock:
+            self.check(store, version)
+            found = self._open_stores().get(store) or _Store()
+            for cell in found.cells.values():
+                _check_version(version, cell.version)
+            if found.restored:
+                return found.restored.contents(peers)
+            held = (found.atlas, found.cells, self.shelves) if found.atlas else None
+            contents = record.contents(store, version, inner, held, peers, close)
+            self._is_saving = True
+            return contents
+
+    def replace(self, store: int, restored: Restored) -> None:
+        """Takes a store back to a checkpoint."""
+        with self._lock:
+            stores = self._open_stores()
+            old = stores.get(store) or _Store()
+            stores[store] = _Store(version=restored.checkpoint.step, restored=restored)
+            self.failures.pop(store, None)
+        for cell in old.cells.values():
+            if cell.running:
+                cell.running.exception()
+            self.shelves.remove(cell.table)
+
     def close(self) -> None:
         self._stores = None
         self._release()
@@ -138,21 +173,26 @@ class Stores:
 
     def _cell(
         self, at: Address, rows: Sequence[np.ndarray], columns: int, *, changes: bool
-    ) -> _Cell:
+    ) -> Cell:
         with self._lock:
+            self._lock.wait_for(lambda: not self._is_saving)
             stores = self._open_stores()
-            if at.store not in stores:
-                _check_version(at.version, 0)
+            store = stores.get(at.store) or _Store()
+            if store.atlas is None:
+                _check_version(at.version, store.version)
                 self.shelves.check_fit(at.nbytes, at.transit_bytes, is_new=True)
-            store = stores.setdefault(at.store, _Store(at.layout))
-            if store.layout != at.layout:
+                stores[at.store], store.atlas = store, at.atlas
+            if store.atlas != at.atlas:
                 raise Error(
                     "This offloaded state was first updated with other parameters or on another "
                     "mesh. Shard the parameters before the first step, and keep them so."
                 )
             if (at.bucket, at.shard) not in store.cells:
                 table = self.shelves.add([row.nbytes for row in rows], columns, at.transit_bytes)
-                store.cells[at.bucket, at.shard] = _Cell(table)
+                store.cells[at.bucket, at.shard] = cell = Cell(table, -1)
+                if store.restored:
+                    store.restored.fill(at.atlas, at.bucket, at.shard, cell)
+                cell.version = store.restored.checkpoint.step if store.restored else 0
             cell = store.cells[at.bucket, at.shard]
             _check_version(at.version, cell.version)
             if changes:
@@ -167,7 +207,10 @@ def _release(background: ThreadPoolExecutor, shelves: Shelves) -> None:
 
 def _check_version(given: int, stored: int) -> None:
     if stored < 0:
-        raise Error("An earlier update of this offloaded state failed halfway. Start from init.")
+        raise Error(
+            "An earlier update of this offloaded state failed halfway. Restore a checkpoint, or "
+            "start from init."
+        )
     if given < stored:
         raise Error(
             f"This offloaded state is stale: it is from step {given}, and its store is at step "
@@ -177,7 +220,7 @@ def _check_version(given: int, stored: int) -> None:
     if given > stored:
         raise Error(
             f"This offloaded state is from step {given}, but it is only a handle, and its store "
-            "is not here. To save the state with Orbax, use offload(..., pure=True)."
+            "is not here. Keep the state with the transformation's own save and restore."
         )
 
 

@@ -50,6 +50,10 @@ class Placed:
     def stored(self, tier: Tier) -> int:
         return stored_bytes(self.placement.tiers, tier)
 
+    @property
+    def host_bytes(self) -> int:
+        return self.stored("host") + self.pool_bytes + self.scratch_bytes
+
     def fingerprint(self) -> str:
         """The same in every process that has made the same plan."""
         slots = [(str(x), x.payload, tier) for x, tier in self.placement.tiers.items()]

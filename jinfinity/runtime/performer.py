@@ -11,6 +11,7 @@ from jinfinity import compat
 from jinfinity.memory.device import converted
 from jinfinity.memory.heap import Heap
 from jinfinity.memory.slots import Slot
+from jinfinity.memory.snapshot import Snapshot
 from jinfinity.memory.tiers import Tiers
 from jinfinity.optim.updater import Arrays, Updater
 from jinfinity.planning import actions as act
@@ -36,10 +37,14 @@ class Performer:
         self._tiers = tiers
         self.heap = Heap()
         self.updater: Updater | None = None
+        self.snapshot: Snapshot | None = None
 
     def perform(self, action: act.Action, job: Job) -> int:
         """Returns the bytes that it moved between tiers."""
-        tiers = self._tiers
+        tiers, snapshot = self._tiers, self.snapshot
+        if snapshot is not None:
+            for place in action.writes:
+                snapshot.protect(place)
         match action:
             case act.Read(target=Buffer() as buffer):
                 tiers.nvme.read(buffer.slot, self._memory(buffer))

@@ -31,17 +31,21 @@ class Runtime:
 
     def __init__(self, performer: Performer) -> None:
         self._performer = performer
-        self._board = Scoreboard()
         self._changed = threading.Condition()
-        self._queues = {lane: queue.SimpleQueue[Task | None]() for lane in _THREADS}
-        self._threads: list[threading.Thread] = []
         self._events: deque[Event] = deque(maxlen=_EVENTS_KEPT)
-        self._is_closing = False
-        self._input_bytes = self._in_flight = 0
-        self.failure: BaseException | None = None
         self.moved: Counter[Lane] = Counter()
         self.peak_device_bytes = self.peak_pool_bytes = 0
         self.compute_seconds = 0.0
+        self.reopen()
+
+    def reopen(self) -> None:
+        """After `close`, forgets all that was submitted, and any failure."""
+        self._board = Scoreboard()
+        self._queues = {lane: queue.SimpleQueue[Task | None]() for lane in _THREADS}
+        self._threads: list[threading.Thread] = []
+        self._is_closing = False
+        self._input_bytes = self._in_flight = 0
+        self.failure: BaseException | None = None
 
     def submit(self, schedule: Schedule, inputs: Sequence[Any], working_bytes: int) -> Job:
         """Starts a schedule. Any that is still running must have the same `working_bytes`."""
@@ -110,7 +114,7 @@ class Runtime:
         if (failure := self.failure) is not None:
             raise Error(
                 f"{_describe(failure)}\nThe engine has stopped, because its state may be half "
-                "updated. Remove the cause and start a new engine."
+                "updated. Remove the cause, and then restore a checkpoint or start a new engine."
             ) from failure
 
     def _start(self) -> None:

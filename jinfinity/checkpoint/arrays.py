@@ -1,0 +1,196 @@
+"""A checkpoint's arrays, read and written through TensorStore a chunk at a time."""
+
+import contextlib
+import functools
+import math
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+import tensorstore as ts
+from etils import epath
+
+from jinfinity.checkpoint.folders import is_local
+from jinfinity.errors import Error, cause_of
+from jinfinity.layout import (
+    Box,
+    BoxedArray,
+    Grid,
+    Shape,
+    blocks,
+    extents,
+    intersect,
+    slices,
+    volume,
+    whole,
+    within,
+)
+from jinfinity.sizes import MiB
+
+CHUNK_BYTES = 4 * MiB
+# TensorStore starts whatever it is given, so these limits are all that bounds its memory.
+IN_FLIGHT_BYTES = 4 * CHUNK_BYTES
+_IN_FLIGHT_COUNT = 32
+
+
+@dataclass(frozen=True, eq=False)
+class Outline:
+    """An array to be stored.
+
+    Attributes:
+        unit: The shape in which it will come. Chunks are equal parts of that, so that a write
+            seldom shares a chunk with another.
+    """
+
+    shape: Shape
+    dtype: Any
+    unit: Shape
+    chunk_bytes: int = CHUNK_BYTES
+
+    @functools.cached_property
+    def chunk(self) -> Shape:
+        unit = tuple(max(size, 1) for size in self.unit)
+        largest = next(blocks(whole(unit), self.chunk_bytes // np.dtype(self.dtype).itemsize))
+        return tuple(
+            math.ceil(size / math.ceil(size / most))
+            for size, most in zip(unit, extents(largest), strict=True)
+        )
+
+
+Write = Callable[[Outline, Box, Callable[[Box], np.ndarray]], None]
+"""Stores a box of an array. The function gives a new array for each part of that box."""
+
+
+def open_store(path: epath.Path, *, is_ocdbt: bool = False, is_durable: bool = True) -> ts.KvStore:
+    spec: Any = {"driver": "file", "path": f"{path}/"} if is_local(path) else f"{path}/"
+    spec = {"driver": "ocdbt", "base": spec} if is_ocdbt else spec
+    return ts.KvStore.open(spec, context=ts.Context({"file_io_sync": is_durable})).result()
+
+
+class Writer:
+    """Several may write one array, even the same chunk. TensorStore's errors are ValueErrors."""
+
+    def __init__(self, store: ts.KvStore, names: Mapping[Outline, str], *, creates: bool) -> None:
+        mode = {"create": True} if creates else {"open": True, "assume_metadata": True}
+        opening = [_open_for_writing(store / f"{name}/", x, mode) for x, name in names.items()]
+        _wait(opening)
+        self.arrays = {outline: x.result() for outline, x in zip(names, opening, strict=True)}
+        self._pending: deque[tuple[Any, int]] = deque()
+
+    def write(self, outline: Outline, box: Box, read: Callable[[Box], np.ndarray]) -> None:
+        for _, part in _parts(outline.shape, outline.chunk, box):
+            block = np.asarray(read(part), outline.dtype)
+            region = self.arrays[outline][slices(part)]
+            done = region.write(block, can_reference_source_data_indefinitely=True).commit
+            done.force()
+            self._pending.append((done, math.prod(outline.chunk) * block.itemsize))
+            while _is_full(self._pending):
+                self._pending.popleft()[0].result()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, *_: object) -> None:
+        # After a failure the files are removed, which a late write would undo.
+        _wait(done for done, _ in self._pending)
+        for done, _size in () if kind else self._pending:
+            done.result()
+
+
+class StoredArray(BoxedArray):
+    """An array that stays in its checkpoint until a part of it is asked for.
+
+    Attributes:
+        label: Names it and its checkpoint, in errors.
+    """
+
+    def __init__(self, array: ts.TensorStore, label: str, last: dict[Any, np.ndarray]) -> None:
+        """`last` is shared by a checkpoint's arrays, and holds the chunk that was read last."""
+        super().__init__(array.shape, array.dtype.numpy_dtype)
+        self._array, self.label, self._last = array, label, last
+        self.chunk: Shape = tuple(x or 1 for x in array.chunk_layout.read_chunk.shape or ())
+        self.chunk_bytes = math.prod(self.chunk) * self.dtype.itemsize
+
+    def cells(self) -> Iterator[Box]:
+        return (cell for cell, _ in _parts(self.shape, self.chunk, whole(self.shape)))
+
+    def start_reading(self, cell: Box) -> Any:
+        return self._array[slices(cell)].read()
+
+    def read(self, box: Box) -> np.ndarray:
+        result = np.empty(extents(box), self.dtype)
+        for cell, part in _parts(self.shape, self.chunk, box):
+            if (chunk := self._last.get((self.label, cell))) is None:
+                self._last.clear()
+                with reading(self.label):
+                    chunk = self._last[self.label, cell] = self.start_reading(cell).result()
+            result[slices(within(part, box))] = chunk[slices(within(part, cell))]
+        return result
+
+
+def read_chunks(
+    cells: Iterable[tuple[StoredArray, Box]], take: Callable[[StoredArray, Box, np.ndarray], None]
+) -> None:
+    """Reads a few chunks at a time, which tests their checksums, and hands them over in order."""
+    pending: deque[tuple[Any, int]] = deque()
+
+    def finish_one() -> None:
+        (array, cell, done), _ = pending.popleft()
+        with reading(array.label):
+            chunk = done.result()
+        take(array, cell, chunk)
+
+    for array, cell in cells:
+        pending.append(((array, cell, array.start_reading(cell)), array.chunk_bytes))
+        while _is_full(pending):
+            finish_one()
+    while pending:
+        finish_one()
+
+
+@contextlib.contextmanager
+def reading(label: str) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise Error(
+            f"{label} is damaged or cannot be read: {cause_of(error)}. Copy the checkpoint again, "
+            "or use an earlier step."
+        ) from error
+
+
+def _open_for_writing(store: ts.KvStore, outline: Outline, mode: Mapping[str, Any]) -> Any:
+    codecs = [{"name": "bytes", "configuration": {"endian": "little"}}, {"name": "crc32c"}]
+    metadata = {
+        "shape": list(outline.shape),
+        "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": list(outline.chunk)}},
+        "chunk_key_encoding": {"name": "default", "configuration": {"separator": "."}},
+        "codecs": codecs,
+    }
+    # A chunk of zeros gets its file too, so that a missing file is known to be lost.
+    spec = {"driver": "zarr3", "metadata": metadata, "store_data_equal_to_fill_value": True}
+    spec |= {"fill_missing_data_reads": False}
+    return ts.open(spec, kvstore=store, dtype=np.dtype(outline.dtype), **mode)
+
+
+def _parts(shape: Shape, chunk: Shape, box: Box) -> Iterator[tuple[Box, Box]]:
+    """The chunks that a box touches, each with its part of the box."""
+    edges = (
+        (*range(start // step * step, stop, step), min(-(-stop // step) * step, size))
+        for (start, stop), step, size in zip(box, chunk, shape, strict=True)
+    )
+    for cell in Grid(tuple(edges)).cells() if volume(box) else ():
+        part = intersect(cell, box)
+        assert part is not None
+        yield cell, part
+
+
+def _is_full(pending: deque[tuple[Any, int]]) -> bool:
+    return len(pending) >= _IN_FLIGHT_COUNT or sum(size for _, size in pending) >= IN_FLIGHT_BYTES
+
+
+def _wait(futures: Iterable[Any]) -> None:
+    for future in futures:
+        future.exception()

@@ -1,0 +1,101 @@
+"""Reads all of a checkpoint once, so that damage is found before any state is given up.
+
+Where each byte belongs is known only at the next step. If there is room to spare, the arrays wait
+for that in a private copy, and the checkpoint is not needed again.
+"""
+
+import contextlib
+import itertools
+import weakref
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import tensorstore as ts
+from etils import epath
+
+from jinfinity.checkpoint import folders
+from jinfinity.checkpoint.arrays import (
+    IN_FLIGHT_BYTES,
+    Outline,
+    StoredArray,
+    Writer,
+    open_store,
+    read_chunks,
+)
+from jinfinity.errors import BudgetError
+from jinfinity.layout import Box, slices, within
+from jinfinity.memory.swap import SwapDirectory, free_bytes
+from jinfinity.peers import Peers
+from jinfinity.sizes import format_size
+
+# Beside the copy there must be room for the state itself, with its gradients and narrow copies.
+_COPIES = 4
+# A chunk is in memory as it is stored, decoded, and as the result.
+_FORMS_OF_A_CHUNK = 3
+
+
+class Fetched:
+    """Arrays that are known to be whole.
+
+    Args:
+        host_room: The bytes of the host's budget that are free.
+    """
+
+    def __init__(
+        self, arrays: Sequence[StoredArray], host_room: int, nvme_dir: Path | None, peers: Peers
+    ) -> None:
+        self.arrays = list(arrays)
+        cleanup = contextlib.ExitStack()
+        self.close = weakref.finalize(self, cleanup.close)
+        try:
+            peers.together("calls", lambda: self._fetch(host_room, nvme_dir, peers, cleanup))
+        except BaseException:
+            self.close()
+            raise
+
+    def _fetch(
+        self, host_room: int, nvme_dir: Path | None, peers: Peers, cleanup: contextlib.ExitStack
+    ) -> None:
+        host_room -= _reading_bytes(self.arrays, host_room)
+        need = _COPIES * sum(array.nbytes for array in self.arrays)
+        cells = ((array, cell) for array in self.arrays for cell in array.cells())
+        # One of several processes cannot yet tell which shards will be its own.
+        if peers.is_alone and need <= host_room:
+            self._copy(ts.KvStore.open("memory://").result())
+        elif peers.is_alone and nvme_dir and need <= free_bytes(nvme_dir):
+            with folders.writing(nvme_dir):
+                swap = cleanup.enter_context(contextlib.closing(SwapDirectory(nvme_dir)))
+                self._copy(open_store(epath.Path(swap.path.resolve()), is_durable=False))
+        else:
+            read_chunks(itertools.islice(cells, peers.rank, None, peers.count), lambda *_: None)
+
+    def _copy(self, store: ts.KvStore) -> None:
+        outlines = {x: Outline(x.shape, x.dtype, x.chunk) for x in self.arrays}
+        names = {outline: str(number) for number, outline in enumerate(outlines.values())}
+
+        def keep(array: StoredArray, cell: Box, chunk: np.ndarray) -> None:
+            writer.write(outlines[array], cell, lambda x: np.array(chunk[slices(within(x, cell))]))
+
+        with Writer(store, names, creates=True) as writer:
+            read_chunks(((array, cell) for array in outlines for cell in array.cells()), keep)
+        last: dict[object, np.ndarray] = {}
+        self.arrays = [
+            StoredArray(writer.arrays[outlines[x]], f"The copy of {x.label}", last)
+            for x in self.arrays
+        ]
+
+
+def _reading_bytes(arrays: Sequence[StoredArray], host_room: int) -> int:
+    """What chunks larger than ours take of the budget. Orbax's default is one for each shard."""
+    largest = max(arrays, key=lambda array: array.chunk_bytes, default=None)
+    if largest is None or largest.chunk_bytes <= IN_FLIGHT_BYTES:
+        return 0
+    if (need := _FORMS_OF_A_CHUNK * largest.chunk_bytes) > host_room:
+        raise BudgetError(
+            f"{largest.label} is stored in chunks of {format_size(largest.chunk_bytes)}. Reading "
+            f"one needs {format_size(need)}, but {format_size(max(host_room, 0))} of host_memory "
+            f"is free. Raise host_memory by {format_size(need - host_room)}, or save the weights "
+            "with Orbax's SaveArgs(chunk_byte_size=4 << 20)."
+        )
+    return need

@@ -1,0 +1,134 @@
+"""A directory of numbered steps, each of which appears and goes whole or not at all.
+
+On a local disk a step is written elsewhere and renamed. A bucket cannot rename, so there it is
+written in place, and counts once it has its commit file. These are Orbax's rules too.
+"""
+
+import contextlib
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from etils import epath
+
+from jinfinity.errors import Error, cause_of
+from jinfinity.memory import swap
+from jinfinity.memory.swap import SwapDirectory
+
+STEP_FILE = "_CHECKPOINT_METADATA"
+_COMMIT_FILE = "commit_success.txt"
+_PARTIAL = ".jinfinity-partial-"
+
+PathLike = str | os.PathLike[str]
+
+
+def as_path(directory: PathLike) -> epath.Path:
+    if not isinstance(directory, str | os.PathLike) or not (text := os.fspath(directory)):
+        raise Error(f"{directory!r} is not a path. Give a directory, or a bucket path.")
+    if "://" in text and not text.startswith(("gs://", "s3://")):
+        raise Error(f"{text} is not a local path. Of buckets, give a gs:// or an s3:// one.")
+    return epath.Path(text) if "://" in text else epath.Path(Path(text).expanduser().resolve())
+
+
+def is_local(path: epath.Path) -> bool:
+    return "://" not in str(path)
+
+
+def steps(directory: epath.Path) -> dict[int, epath.Path]:
+    """The complete ones, oldest first."""
+    try:
+        paths = list(directory.iterdir()) if directory.is_dir() else []
+        found = {int(x.name): x for x in paths if re.fullmatch("[0-9]+", x.name) and _is_whole(x)}
+    except OSError as error:
+        raise Error(f"Cannot list {directory}: {cause_of(error)}. Make it readable.") from error
+    return dict(sorted(found.items()))
+
+
+@contextlib.contextmanager
+def drafting(target: epath.Path) -> Iterator[epath.Path]:
+    """Where to write a step. It becomes `target` unless the block raises."""
+    if _is_whole(target) or (is_local(target) and target.exists() and any(target.iterdir())):
+        raise Error(
+            f"{target} exists already, and a step is never overwritten. Save in another "
+            "directory, or remove that step first."
+        )
+    with contextlib.ExitStack() as stack:
+        if is_local(target):
+            draft = epath.Path(stack.enter_context(publishing(Path(target))))
+        else:
+            (draft := target).rmtree(missing_ok=True)
+        draft.mkdir(parents=True, exist_ok=True)
+        yield draft
+        (draft / _COMMIT_FILE).write_text("This checkpoint is complete.\n")
+
+
+def write_whole(path: epath.Path, content: bytes) -> None:
+    """A bucket's objects are whole anyway."""
+    with (
+        writing(path),
+        publishing(Path(path)) if is_local(path) else contextlib.nullcontext(path) as draft,
+    ):
+        draft.write_bytes(content)
+
+
+def reclaim(directory: Path) -> None:
+    """Removes the drafts that killed processes have left."""
+    swap.reclaim(directory, _PARTIAL)
+
+
+def remove(step: epath.Path) -> None:
+    with writing(step):
+        if is_local(step):
+            with contextlib.closing(SwapDirectory(Path(step.parent), _PARTIAL)) as scratch:
+                step.rename(scratch.path / step.name)
+        else:
+            (step / _COMMIT_FILE).unlink()
+            step.rmtree()
+
+
+@contextlib.contextmanager
+def publishing(target: Path, *, replaces: bool = False) -> Iterator[Path]:
+    """A path to write a file or folder at, which then becomes `target` and survives a power cut.
+
+    What a killed process has left there is removed by the next that publishes beside it.
+    """
+    new_parents = [parent for parent in target.parents if not parent.exists()]
+    target.parent.mkdir(parents=True, exist_ok=True)
+    with contextlib.closing(SwapDirectory(target.parent, _PARTIAL)) as scratch:
+        yield (draft := scratch.path / "new")
+        for written in (*draft.rglob("*"), draft):
+            _sync(written)
+        if replaces and target.exists():
+            target.rename(scratch.path / "old")
+        draft.replace(target)
+        for entry in (target, *new_parents):
+            _sync(entry.parent)
+
+
+@contextlib.contextmanager
+def writing(path: object) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError) as error:  # TensorStore raises ValueError.
+        raise unwritable(path, error) from error
+
+
+def unwritable(path: object, error: Exception) -> Error:
+    return Error(
+        f"Cannot write {path}: {cause_of(error)}. "
+        "Choose a writable folder on a disk with enough room."
+    )
+
+
+def _is_whole(step: epath.Path) -> bool:
+    # Older versions of Orbax write no commit file where they can rename.
+    return (step / _COMMIT_FILE).exists() or (is_local(step) and (step / STEP_FILE).exists())
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,208 @@
+"""Opens an Orbax checkpoint, ours or another program's, and matches it with a pytree."""
+
+import json
+import zlib
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+import tensorstore as ts
+from etils import epath
+
+from jinfinity.checkpoint import folders, trees
+from jinfinity.checkpoint.arrays import StoredArray, open_store, reading
+from jinfinity.checkpoint.saving import FORMAT, checksum
+from jinfinity.checkpoint.trees import Description, Keys
+from jinfinity.errors import Error
+
+Address = tuple[str, ...]
+"""An item's name, and then the plain keys of a leaf or a subtree in it."""
+
+# What a TrainState has beside its weights.
+_NOT_WEIGHTS = frozenset({"opt_state", "step"})
+
+
+class MismatchError(Error):
+    """A checkpoint holds other leaves than those asked for."""
+
+
+@dataclass(frozen=True)
+class _Item:
+    description: Description
+    store: ts.KvStore
+
+
+class Checkpoint:
+    """One step. Only its descriptions have been read.
+
+    Attributes:
+        notes: None unless jinfinity wrote it.
+    """
+
+    def __init__(self, path: epath.Path, step: int) -> None:
+        self.path, self.notes = path, _read_notes(path)
+        self.step = step if self.notes is None else self.notes["step"]
+        if self.notes is not None:
+            names = list(self.notes["items"])
+        elif (path / trees.METADATA_FILE).exists():
+            names = [""]
+        else:
+            with reading(str(path)):
+                names = sorted(x.name for x in path.iterdir() if (x / trees.METADATA_FILE).exists())
+        self._items = {name: self._open_item(name) for name in names}
+        self._leaves: dict[Address, Keys] = {
+            (name, *trees.plain(keys)): keys
+            for name, item in self._items.items()
+            for keys in trees.leaves(item.description.nodes)
+        }
+        self._last: dict[Any, np.ndarray] = {}
+
+    def __contains__(self, item: str) -> bool:
+        return item in self._items
+
+    def nodes(self, item: str) -> dict[Keys, Any]:
+        """An item's flattened tree, with its arrays."""
+        nodes = self._items[item].description.nodes
+        keys = list(trees.leaves(nodes))
+        return nodes | dict(
+            zip(keys, self._open([(item, *trees.plain(x)) for x in keys]), strict=True)
+        )
+
+    def weights(self, likes: Any) -> list[StoredArray]:
+        """The leaves of a model, wherever in the checkpoint they are."""
+        if self.notes is not None:
+            return self.take(("params",), likes)
+        wanted = [trees.plain(keys) for keys in trees.leaves(trees.flatten(likes))]
+        roots = {x[:n] for x in self._leaves for n in range(1, len(x) + 1)}
+
+        def rank(root: Address) -> tuple[int, int, bool]:
+            missing = sum((*root, *keys) not in self._leaves for keys in wanted)
+            return missing, len(root), root[-1] not in ("params", "model")
+
+        starts = {keys[:1] for keys in wanted}
+        likely = (
+            root
+            for root in roots
+            if not _NOT_WEIGHTS & set(root)
+            if len(root) == 1 or any((*root, *start) in roots for start in starts)
+        )
+        best, *others = sorted((rank(root), root) for root in likely) or [((1, 0, False), ("",))]
+        if others and others[0][0] == best[0] and not best[0][0]:
+            raise Error(
+                f"{self.path} has these weights as both {_name(best[1])} and "
+                f"{_name(others[0][1])}. Save the wanted ones alone, or under the key 'params'."
+            )
+        return self.take(best[1], likes, _NOT_WEIGHTS)
+
+    def find(self, key: str) -> Address | None:
+        """The shallowest subtree of this name that has leaves."""
+        found = (x[: x.index(key) + 1] for x in self._leaves if key in x)
+        return min(found, key=len, default=None)
+
+    def take(self, root: Address, likes: Any, ignored: Collection[str] = ()) -> list[StoredArray]:
+        """The arrays under `root`, which must have the keys, shapes and types of `likes`."""
+        wanted = {
+            (*root, *trees.plain(keys)): like
+            for keys, like in trees.leaves(trees.flatten(likes)).items()
+        }
+        for address in wanted:
+            if address not in self._leaves:
+                raise self._mismatch(f"it has no {_name(address)}")
+        for address in self._leaves:
+            is_ignored = any(key in ignored for key in address[len(root) :][:1])
+            if address[: len(root)] == root and address not in wanted and not is_ignored:
+                raise self._mismatch(f"it has {_name(address)}, which is not wanted here")
+        arrays = self._open(list(wanted))
+        for (address, like), array in zip(wanted.items(), arrays, strict=True):
+            if array.shape != like.shape or not self._converts(array.dtype, like.dtype):
+                raise self._mismatch(
+                    f"its {_name(address)} is {array.dtype}{list(array.shape)}, but "
+                    f"{np.dtype(like.dtype)}{list(like.shape)} is wanted"
+                )
+        return arrays
+
+    def _converts(self, stored: Any, wanted: Any) -> bool:
+        """Our own state may only widen. Other weights may be rounded, as Orbax would do."""
+        if stored == wanted:
+            return True
+        kinds = (jnp.floating, jnp.integer)
+        is_alike = any(jnp.issubdtype(stored, x) and jnp.issubdtype(wanted, x) for x in kinds)
+        return is_alike and (self.notes is None or np.can_cast(stored, wanted, "safe"))
+
+    def _mismatch(self, fault: str) -> Error:
+        return MismatchError(
+            f"{self.path} is a checkpoint of another model or optimizer: {fault}. Use the model "
+            "and the optimizer that saved it, or choose another checkpoint."
+        )
+
+    def _open_item(self, name: str) -> _Item:
+        folder = self.path / name
+        with reading(str(folder / trees.METADATA_FILE)):
+            text = (folder / trees.METADATA_FILE).read_bytes()
+            if self.notes is not None and zlib.crc32(text) != self.notes["items"][name]:
+                raise ValueError("its checksum differs")
+            description = trees.parse(text)
+            is_ocdbt = description.is_ocdbt and (folder / "manifest.ocdbt").exists()
+            store = open_store(folder, is_ocdbt=is_ocdbt)
+        if name and description.is_ours and self.notes is None:
+            with reading(str(self.path / folders.STEP_FILE)):
+                raise ValueError("it is missing, or has lost its record of the step")
+        return _Item(description, store)
+
+    def _open(self, addresses: list[Address]) -> list[StoredArray]:
+        opening = {}
+        for address in addresses:
+            item, label = self._items[address[0]], f"{_name(address)} in {self.path}"
+            spec = {
+                "driver": "zarr3" if item.description.is_zarr3 else "zarr",
+                "fill_missing_data_reads": not item.description.has_every_chunk,
+            }
+            with reading(label):
+                store = item.store / f"{trees.array_name(self._leaves[address])}/"
+                opening[label, address] = ts.open(spec, kvstore=store, open=True, read=True)
+        arrays = []
+        for (label, _), future in opening.items():
+            with reading(label):
+                arrays.append(StoredArray(future.result(), label, self._last))
+        return arrays
+
+
+def open_checkpoint(directory: folders.PathLike, step: int | None = None) -> Checkpoint:
+    """The newest complete step in `directory`, the one named, or else the directory itself."""
+    path = folders.as_path(directory)
+    if step is not None and (isinstance(step, bool) or not isinstance(step, int | np.integer)):
+        raise Error(f"step={step!r} is not an integer. Give a step's number, or None.")
+    is_one = (path / trees.METADATA_FILE).exists() or (path / folders.STEP_FILE).exists()
+    if is_one and step is None:
+        return Checkpoint(path, int(path.name) if path.name.isdecimal() else 0)
+    steps = folders.steps(path)
+    if not steps:
+        raise Error(f"{path} holds no complete checkpoint. Give the directory that was saved to.")
+    step = max(steps) if step is None else int(step)
+    if step not in steps:
+        raise Error(f"{path} has no complete step {step}. Choose one of {list(steps)[-20:]}.")
+    return Checkpoint(steps[step], step)
+
+
+def _read_notes(path: epath.Path) -> Mapping[str, Any] | None:
+    if not (path / folders.STEP_FILE).exists():
+        return None
+    with reading(str(path / folders.STEP_FILE)):
+        metadata = dict(json.loads((path / folders.STEP_FILE).read_bytes()))
+        if trees.MARK not in (custom := metadata.get("custom_metadata") or {}):
+            return None
+        notes = dict(custom[trees.MARK])
+        if notes["format"] > FORMAT:
+            raise Error(
+                f"{path} has checkpoint format {notes['format']}, but this jinfinity reads formats "
+                f"up to {FORMAT}. Upgrade jinfinity."
+            )
+        if notes.pop("crc32") != checksum(notes):
+            raise ValueError("its checksum differs")
+    return notes
+
+
+def _name(address: Address) -> str:
+    return "/".join(filter(None, address)) or "params"

@@ -1,0 +1,188 @@
+"""Writes one step as an Orbax checkpoint. docs/checkpoints.md states the format.
+
+Orbax's own writer wants whole arrays in memory, and its barriers are collectives, which cannot run
+beside a step. So the files are written here, and each process writes the shards that it holds.
+"""
+
+import contextlib
+import json
+import logging
+import os
+import threading
+import time
+import zlib
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import Any
+
+from etils import epath
+
+from jinfinity.checkpoint import folders, trees
+from jinfinity.checkpoint.arrays import Write, Writer, open_store
+from jinfinity.checkpoint.trees import Keys
+from jinfinity.errors import Error
+from jinfinity.peers import Peers
+
+FORMAT = 1
+
+_HANDLER = "orbax.checkpoint._src.handlers.standard_checkpoint_handler.StandardCheckpointHandler"
+_TOPIC = "save"
+
+
+@dataclass(frozen=True)
+class Contents:
+    """What to save.
+
+    Attributes:
+        items: Flattened trees of outlines.
+        notes: JSON.
+        write: Passes on all that this process has to store.
+        close: Is called once nothing more will be read, whatever has happened.
+    """
+
+    step: int
+    items: Mapping[str, Mapping[Keys, Any]]
+    notes: Mapping[str, Any]
+    write: Callable[[Write], None]
+    close: Callable[[], None] = lambda: None
+
+
+class Saving:
+    """A save that may still be running."""
+
+    def __init__(self) -> None:
+        self._future: Future[os.PathLike[str]] = Future()
+        self._is_reported = False
+
+    def done(self) -> bool:
+        return self._future.done()
+
+    def result(self, timeout: float | None = None) -> os.PathLike[str]:
+        """Waits until the checkpoint is durable, and gives its path. Raises if the save failed."""
+        self._future.exception(timeout)
+        self._is_reported = True
+        return self._future.result()
+
+
+class Saver:
+    """Runs one save at a time. With several processes, all make the same calls."""
+
+    def __init__(self, peers: Peers) -> None:
+        self._peers = peers
+        self._last: Saving | None = None
+
+    def save(
+        self, directory: folders.PathLike, take: Callable[[], Contents], *, wait: bool
+    ) -> Saving:
+        """`take` fixes the contents. What can be refused at once is, even without `wait`."""
+        self.finish()
+        with contextlib.ExitStack() as stack:
+            stack.callback((contents := take()).close)
+            target = folders.as_path(directory) / str(contents.step)
+            draft, commit = self._begin(target, contents, stack)
+            rest = stack.pop_all()
+        saving = Saving()
+
+        # The thread holds `take`, and so its owner, whose collection would end the save.
+        def run(_: object = take) -> None:
+            try:
+                with rest:
+                    self._peers.together(_TOPIC, lambda: self._write(draft, target, contents))
+                    self._peers.together(_TOPIC, commit)
+            except BaseException as error:
+                if not wait:
+                    # The program may end without ever asking.
+                    logging.getLogger("jinfinity").error("Saving %s failed: %s", target, error)
+                saving._future.set_exception(error)
+            else:
+                saving._future.set_result(target)
+
+        if wait:
+            run()
+            saving.result()
+        else:
+            threading.Thread(target=run, name="jinfinity-save").start()
+            self._last = saving
+        return saving
+
+    def finish(self) -> None:
+        """Waits for the last save, and raises its failure if nobody has seen that."""
+        if self._last and not self._last._is_reported:
+            self._last.result()
+
+    def _begin(
+        self, target: epath.Path, contents: Contents, stack: contextlib.ExitStack
+    ) -> tuple[epath.Path, Callable[[], None]]:
+        """Where to write, and the function that makes that the step."""
+        drafting = stack.enter_context(contextlib.ExitStack())
+
+        def open_draft() -> str:
+            if not self._peers.is_first:
+                return ""
+            with folders.writing(target):
+                draft = drafting.enter_context(folders.drafting(target))
+                for item, nodes in contents.items.items():
+                    (draft / item).mkdir()
+                    (draft / item / trees.METADATA_FILE).write_bytes(trees.describe(nodes))
+            return str(draft.relative_to(target.parent))
+
+        def check_shared() -> None:
+            if not draft.exists():
+                raise Error(
+                    f"{target.parent} is not the same directory for every process. Save to a "
+                    "bucket or a shared file system."
+                )
+
+        def commit() -> None:
+            if self._peers.is_first:
+                with folders.writing(target):
+                    (draft / folders.STEP_FILE).write_bytes(_step_metadata(contents))
+                    drafting.close()
+
+        name = self._peers.together(_TOPIC, open_draft)
+        draft = target.parent / self._peers.share(_TOPIC, name)[0]
+        self._peers.together(_TOPIC, check_shared)
+        return draft, commit
+
+    def _write(self, draft: epath.Path, target: epath.Path, contents: Contents) -> None:
+        names = {
+            outline: f"{item}/{trees.array_name(keys)}"
+            for item, nodes in contents.items.items()
+            for keys, outline in trees.leaves(nodes).items()
+        }
+        with (
+            contextlib.closing(contents),
+            folders.writing(target),
+            Writer(open_store(draft), names, creates=self._peers.is_first) as writer,
+        ):
+            contents.write(writer.write)
+
+
+def as_json(extra: Any) -> Any:
+    """A copy of `extra`, as it will be read back."""
+    try:
+        return json.loads(json.dumps(extra, allow_nan=False))
+    except (TypeError, ValueError) as error:
+        raise Error(
+            f"extra is not JSON: {error}. Use dicts, lists, strings and finite Python numbers."
+        ) from error
+
+
+def checksum(notes: Mapping[str, Any]) -> int:
+    return zlib.crc32(json.dumps(notes, sort_keys=True).encode())
+
+
+def _step_metadata(contents: Contents) -> bytes:
+    items = {item: zlib.crc32(trees.describe(nodes)) for item, nodes in contents.items.items()}
+    notes = {"format": FORMAT, "step": contents.step, "items": items, **contents.notes}
+    now = time.time_ns()
+    metadata = {
+        "item_handlers": dict.fromkeys(contents.items, _HANDLER),
+        "metrics": {},
+        "performance_metrics": {},
+        "init_timestamp_nsecs": now,
+        "commit_timestamp_nsecs": now,
+        "custom_metadata": {trees.MARK: {**notes, "crc32": checksum(notes)}},
+    }
+    return json.dumps(metadata).encode()

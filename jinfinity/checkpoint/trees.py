@@ -1,0 +1,115 @@
+"""Orbax's description of a pytree: the `_METADATA` file beside its arrays."""
+
+import enum
+import json
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import jax
+
+from jinfinity.errors import Error
+
+METADATA_FILE = "_METADATA"
+MARK = "jinfinity"
+"""The key under which a checkpoint of ours uses Orbax's `custom_metadata`."""
+
+Keys = tuple[str | int, ...]
+"""The way to a leaf. Positions in a sequence are integers."""
+
+_VALUE = "value"
+_SEQUENCE, _DICT = 1, 2
+
+
+class Empty(enum.Enum):
+    """A node with no leaves, by Orbax's name for it."""
+
+    NONE, DICT, LIST, TUPLE = "None", "Dict", "List", "Tuple"
+
+
+class Description(NamedTuple):
+    """What `_METADATA` says. An array's node is None."""
+
+    nodes: dict[Keys, Empty | None]
+    is_ocdbt: bool
+    is_zarr3: bool
+    has_every_chunk: bool
+    is_ours: bool
+
+
+def flatten(tree: Any) -> dict[Keys, Any]:
+    """Leaves and empty nodes, in order. Orbax has no name for a root, so it becomes `value`."""
+    paths = jax.tree.leaves_with_path(tree, is_leaf=lambda node: _emptiness(node) is not None)
+    nodes = [(tuple(map(_key, path)) or (_VALUE,), _emptiness(x) or x) for path, x in paths]
+    for name, count in Counter(array_name(keys) for keys, _ in nodes).items():
+        if count > 1 or {"", ".", ".."} & set(name.split("/")):
+            fault = "names two leaves" if count > 1 else "is not a relative path"
+            raise Error(
+                f"A checkpoint stores each leaf under its keys joined by dots, but {name!r} "
+                f"{fault}. Rename that key."
+            )
+    return dict(nodes)
+
+
+def leaves(nodes: Mapping[Keys, Any]) -> dict[Keys, Any]:
+    return {keys: node for keys, node in nodes.items() if not isinstance(node, Empty)}
+
+
+def array_name(keys: Keys) -> str:
+    return ".".join(map(str, keys))
+
+
+def plain(keys: Keys) -> tuple[str, ...]:
+    """The same for a list or a dict, and with or without Flax's box around the leaf."""
+    return tuple(map(str, keys[:-1] if keys[-1:] == (_VALUE,) else keys))
+
+
+def describe(nodes: Mapping[Keys, Any]) -> bytes:
+    entries = {
+        str(tuple(map(str, keys))): {
+            "key_metadata": [
+                {"key": str(key), "key_type": _SEQUENCE if isinstance(key, int) else _DICT}
+                for key in keys
+            ],
+            "value_metadata": {
+                "value_type": node.value if isinstance(node, Empty) else "np.ndarray",
+                "skip_deserialize": isinstance(node, Empty),
+            },
+        }
+        for keys, node in nodes.items()
+    }
+    options = {"use_ocdbt": False, "use_zarr3": True, "store_array_data_equal_to_fill_value": True}
+    return json.dumps({"tree_metadata": entries, **options, "custom_metadata": {MARK: {}}}).encode()
+
+
+def parse(text: bytes) -> Description:
+    """Raises ValueError, KeyError or TypeError if it is not what Orbax writes."""
+    found, kinds = json.loads(text), {kind.value: kind for kind in Empty}
+    nodes = {}
+    for entry in dict(found["tree_metadata"]).values():
+        keys = (
+            int(x["key"]) if x["key_type"] == _SEQUENCE else x["key"] for x in entry["key_metadata"]
+        )
+        value = entry["value_metadata"]
+        is_empty = value["skip_deserialize"] or value["value_type"] == "string"
+        nodes[tuple(keys)] = kinds.get(value["value_type"], Empty.NONE) if is_empty else None
+    return Description(
+        nodes,
+        is_ocdbt=found.get("use_ocdbt") is not False,
+        is_zarr3=found.get("use_zarr3", False),
+        has_every_chunk=found.get("store_array_data_equal_to_fill_value", False),
+        is_ours=MARK in (found.get("custom_metadata") or ()),
+    )
+
+
+def _key(entry: Any) -> str | int:
+    if isinstance(entry, jax.tree_util.SequenceKey):
+        return int(entry.idx)
+    return jax.tree_util.keystr((entry,), simple=True)
+
+
+def _emptiness(node: Any) -> Empty | None:
+    if node is None or (isinstance(node, tuple | list | Mapping) and not len(node)):
+        kinds: dict[type, Empty] = {list: Empty.LIST, tuple: Empty.TUPLE}
+        return kinds.get(type(node), Empty.DICT if isinstance(node, Mapping) else Empty.NONE)
+    return None

@@ -1,0 +1,77 @@
+"""Keeps slots readable as they were at one moment, while steps go on overwriting them."""
+
+import threading
+from collections import Counter
+from collections.abc import Iterable
+
+import numpy as np
+
+from jinfinity.config import Tier
+from jinfinity.errors import Error
+from jinfinity.layout import Box, extents
+from jinfinity.memory.slots import Slot
+from jinfinity.memory.tiers import Tiers
+
+
+class Snapshot:
+    """A slot is set aside only if a step is about to write it before the reader has finished it.
+
+    If there is no room for that, the step waits for the reader.
+
+    Attributes:
+        slots: In the order in which they should be read.
+        peaks: The most that was set aside in each tier.
+    """
+
+    def __init__(self, tiers: Tiers, slots: Iterable[Slot], room: dict[Tier, int]) -> None:
+        self.slots = list(slots)
+        self.peaks: Counter[Tier] = Counter()
+        self._tiers, self._aside, self._room = tiers, tiers.sibling(), room
+        self._unread = set(self.slots)
+        self._used: Counter[Tier] = Counter()
+        self._changed = threading.Condition()
+
+    def protect(self, slot: object) -> None:
+        """Returns once `slot` may be overwritten."""
+        if slot not in self._unread:
+            return
+        assert isinstance(slot, Slot)
+        with self._changed:
+            while slot in self._unread and slot not in self._aside.tiers:
+                wanted: tuple[Tier, ...] = ("host", "nvme")
+                for tier in wanted[self._tiers.tiers[slot] == "nvme" :]:
+                    if self._used[tier] + slot.nbytes <= self._room[tier]:
+                        self._aside.take(slot, self._tiers, tier)
+                        self._used[tier] += slot.nbytes
+                        self.peaks |= self._used
+                        return
+                self._changed.wait()
+
+    def read(self, slot: Slot, index: int, box: Box) -> np.ndarray:
+        """A box of one entry, counted from the entry's corner."""
+        result = np.empty(extents(box), slot.entries[index].dtype)
+        with self._changed:
+            if slot not in self._unread:
+                raise Error("The engine was closed before the save had finished. Wait for it.")
+            holder = self._aside if slot in self._aside.tiers else self._tiers
+            holder.read(slot, index, box, result)
+        return result
+
+    def release(self, slot: Slot) -> None:
+        with self._changed:
+            self._unread.discard(slot)
+            if slot in self._aside.tiers:
+                self._used[self._aside.tiers[slot]] -= slot.nbytes
+                self._aside.drop(slot)
+            self._changed.notify_all()
+
+    def wait(self) -> None:
+        """Returns once the reader needs no slot any more."""
+        with self._changed:
+            self._changed.wait_for(lambda: not self._unread)
+
+    def close(self) -> None:
+        with self._changed:
+            self._unread.clear()
+            self._aside.clear()
+            self._changed.notify_all()
