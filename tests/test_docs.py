@@ -19,3 +19,11 @@ def test_the_offload_example_runs():
     names = {}
     exec(example, names)
     assert names["state"].opt_state.version == 2
+
+
+def test_the_checkpoint_example_runs():
+    page = (Path(__file__).parents[1] / "docs" / "checkpoints.md").read_text()
+    (example,) = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
+    names = {}
+    exec(example, names)
+    assert names["engine"].step_count == 6
