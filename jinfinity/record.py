@@ -94,7 +94,11 @@ class Record:
             )
         likes = self._trees(self._likes)
         found = dict(enumerate(checkpoint.weights(likes["params"])))
-        if root := ("opt_state",) if checkpoint.notes else checkpoint.find("opt_state"):
+        if (
+            root := ("opt_state",)
+            if checkpoint.notes
+            else checkpoint.beside(checkpoint.root_of(likes["params"]), "opt_state")
+        ):
             try:
                 found |= enumerate(checkpoint.take(root, likes["opt_state"]), self._count)
             except MismatchError as error:

@@ -131,8 +131,12 @@ def test_plain_orbax_opens_it(problem, name, tmp_path):
 def test_the_engine_starts_from_what_plain_orbax_saved(tmp_path):
     half, wanted = resident(PROBLEM, adamw(), 2), resident(PROBLEM, adamw(), 4)
     state = TrainState(2, None, half.params, adamw(), half.opt_state)
-    with ocp.CheckpointManager(tmp_path / "state") as manager:
-        manager.save(2, args=ocp.args.StandardSave(jax.tree.map(jnp.asarray, state)))
+    options = ocp.CheckpointManagerOptions(step_prefix="checkpoint")
+    with ocp.CheckpointManager(tmp_path / "state", options=options) as manager:
+        items = {"state": jax.tree.map(jnp.asarray, state), "ema": wanted.params}
+        manager.save(
+            2, args=ocp.args.Composite(**{k: ocp.args.StandardSave(x) for k, x in items.items()})
+        )
     narrow = jax.tree.map(lambda x: x.astype(jnp.bfloat16), half.params)
     with ocp.StandardCheckpointer() as checkpointer:
         checkpointer.save(tmp_path / "weights", narrow)

@@ -163,10 +163,15 @@ def test_steps_go_on_beside_a_save_of_exactly_one_step(tier, settings, gate, tmp
     assert not list((tmp_path / "swap").iterdir())
 
 
-def test_with_no_room_an_update_waits_for_the_save(gate, tmp_path, monkeypatch):
+@pytest.mark.parametrize("tier", ["host", "nvme"])
+def test_with_no_room_an_update_waits_for_the_save(tier, gate, tmp_path, monkeypatch):
+    def full(*_, **__):
+        raise ji.Error("No space left on device")
+
     monkeypatch.setattr(State, "host_room", lambda _: 0)
-    with engine_with(optimizer=adamw(), param_tier="host", optimizer_tier="host") as engine:
+    with engine_with(optimizer=adamw(), **on(tier, tmp_path)) as engine:
         step_to(engine, 2)
+        monkeypatch.setattr("jinfinity.memory.nvme.Nvme.create", full)
         engine.save(tmp_path, wait=False)
         before = state_of(engine)
         threading.Timer(0.3, gate.set).start()

@@ -48,7 +48,7 @@ def train(tx, params, state, *steps):
         ("clipped", {}, 2),
         ("adamw", {"delayed_update": True}, 2),
         ("partition", {}, 2),
-        ("yogi", {}, 0),
+        ("scheduled", {}, 0),
     ],
 )
 def test_a_new_transformation_goes_on_in_another_tier(name, settings, at, tmp_path):
@@ -76,6 +76,15 @@ def test_it_is_optaxs_own_state_on_any_mesh(tmp_path):
     with offload("clipped") as tx:
         tx.init(params := sharded(params, 2))
         assert_close(to_numpy(train(tx, params, tx.restore(tmp_path), 2, 4)[0]), wanted.params)
+
+
+def test_a_hyperparameter_that_is_changed_after_restoring_is_saved(tmp_path):
+    with offload("injected") as tx:
+        tx.save(train(tx, PARAMS, tx.init(PARAMS), 1)[1], tmp_path / "first")
+        state = tx.restore(tmp_path / "first")
+        state.inner.hyperparams["b1"] = np.float32(0.5)
+        tx.save(state, tmp_path / "second")
+        assert tx.restore(tmp_path / "second").inner.hyperparams["b1"] == 0.5
 
 
 def test_the_next_update_waits_for_a_running_save(gate, tmp_path):  # noqa: F811

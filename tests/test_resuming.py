@@ -71,6 +71,31 @@ def test_the_same_command_resumes_and_another_starts_anew(job, capsys):
     assert not Path("none/checkpoints").exists()
 
 
+def test_a_run_from_elsewhere_leaves_a_workdirs_own_alone(job, capsys):
+    keys = ["train", *job, "checkpoint_dir=kept"]
+    assert main([*keys, "steps=1", "workdir=elsewhere"]) == 0
+    assert main(["train", *job, "steps=3"]) == 0
+    own = weights("out/model"), history("out")
+    for steps in (2, 3):
+        assert main([*keys, f"steps={steps}"]) == 0
+    assert (weights("out/model"), history("out")[:3]) == own
+    assert [line[:2] for line in history("out")[3:]] == [(2, 2), (2, 3)]
+    assert weights("out/model-2") == own[0]
+    assert main(["export", "workdir=out", "out=new"]) == 1
+    assert "of its latest run" in capsys.readouterr().err
+
+
+def test_a_failed_save_ends_the_run_with_its_weights(job, capsys, monkeypatch):
+    def full(*_):
+        raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr("jinfinity.checkpoint.arrays.Writer.write", full)
+    assert main(["train", *job, "steps=50", "save_every=1"]) == 1
+    assert "No space left" in capsys.readouterr().err
+    assert len(history("out")) < 5
+    assert weights("out/model")
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("kills", [3, pytest.param(50, marks=pytest.mark.exhaustive)])
 def test_a_run_that_is_killed_again_and_again_ends_as_one_that_is_not(kills, job, tmp_path):

@@ -28,18 +28,27 @@ def as_path(directory: PathLike) -> epath.Path:
         raise Error(f"{directory!r} is not a path. Give a directory, or a bucket path.")
     if "://" in text and not text.startswith(("gs://", "s3://")):
         raise Error(f"{text} is not a local path. Of buckets, give a gs:// or an s3:// one.")
-    return epath.Path(text) if "://" in text else epath.Path(Path(text).expanduser().resolve())
+    try:
+        return epath.Path(text if "://" in text else Path(text).expanduser().resolve())
+    except (RuntimeError, ValueError) as error:
+        raise Error(f"{text!r} is not a path: {error}. Give a directory.") from error
 
 
 def is_local(path: epath.Path) -> bool:
     return "://" not in str(path)
 
 
+def step_of(path: epath.Path) -> int | None:
+    """Flax's and many of Orbax's users put a word before the number."""
+    match = re.fullmatch("(?:(?:checkpoint|ckpt|step)_)?([0-9]+)", path.name)
+    return int(match[1]) if match else None
+
+
 def steps(directory: epath.Path) -> dict[int, epath.Path]:
     """The complete ones, oldest first."""
     try:
         paths = list(directory.iterdir()) if directory.is_dir() else []
-        found = {int(x.name): x for x in paths if re.fullmatch("[0-9]+", x.name) and _is_whole(x)}
+        found = {n: x for x in paths if (n := step_of(x)) is not None and _is_whole(x)}
     except OSError as error:
         raise Error(f"Cannot list {directory}: {cause_of(error)}. Make it readable.") from error
     return dict(sorted(found.items()))

@@ -72,14 +72,18 @@ class Checkpoint:
 
     def weights(self, likes: Any) -> list[StoredArray]:
         """The leaves of a model, wherever in the checkpoint they are."""
+        return self.take(self.root_of(likes), likes, _NOT_WEIGHTS if self.notes is None else ())
+
+    def root_of(self, likes: Any) -> Address:
+        """The subtree that is most like them. Of several whole ones, only a name can decide."""
         if self.notes is not None:
-            return self.take(("params",), likes)
+            return ("params",)
         wanted = [trees.plain(keys) for keys in trees.leaves(trees.flatten(likes))]
         roots = {x[:n] for x in self._leaves for n in range(1, len(x) + 1)}
 
-        def rank(root: Address) -> tuple[int, int, bool]:
+        def rank(root: Address) -> tuple[int, bool]:
             missing = sum((*root, *keys) not in self._leaves for keys in wanted)
-            return missing, len(root), root[-1] not in ("params", "model")
+            return missing, root[-1] not in ("params", "model")
 
         starts = {keys[:1] for keys in wanted}
         likely = (
@@ -88,18 +92,18 @@ class Checkpoint:
             if not _NOT_WEIGHTS & set(root)
             if len(root) == 1 or any((*root, *start) in roots for start in starts)
         )
-        best, *others = sorted((rank(root), root) for root in likely) or [((1, 0, False), ("",))]
+        best, *others = sorted((rank(root), root) for root in likely) or [((1, False), ("",))]
         if others and others[0][0] == best[0] and not best[0][0]:
             raise Error(
                 f"{self.path} has these weights as both {_name(best[1])} and "
                 f"{_name(others[0][1])}. Save the wanted ones alone, or under the key 'params'."
             )
-        return self.take(best[1], likes, _NOT_WEIGHTS)
+        return best[1]
 
-    def find(self, key: str) -> Address | None:
-        """The shallowest subtree of this name that has leaves."""
-        found = (x[: x.index(key) + 1] for x in self._leaves if key in x)
-        return min(found, key=len, default=None)
+    def beside(self, root: Address, key: str) -> Address | None:
+        """The subtree of this name that is nearest on the way up from `root`, if it has leaves."""
+        near = ((*root[:count], key) for count in range(len(root), -1, -1))
+        return next((x for x in near if any(y[: len(x)] == x for y in self._leaves)), None)
 
     def take(self, root: Address, likes: Any, ignored: Collection[str] = ()) -> list[StoredArray]:
         """The arrays under `root`, which must have the keys, shapes and types of `likes`."""
@@ -175,8 +179,8 @@ def open_checkpoint(directory: folders.PathLike, step: int | None = None) -> Che
     if step is not None and (isinstance(step, bool) or not isinstance(step, int | np.integer)):
         raise Error(f"step={step!r} is not an integer. Give a step's number, or None.")
     is_one = (path / trees.METADATA_FILE).exists() or (path / folders.STEP_FILE).exists()
-    if is_one and step is None:
-        return Checkpoint(path, int(path.name) if path.name.isdecimal() else 0)
+    if is_one and step in (None, folders.step_of(path)):
+        return Checkpoint(path, folders.step_of(path) or 0)
     steps = folders.steps(path)
     if not steps:
         raise Error(f"{path} holds no complete checkpoint. Give the directory that was saved to.")

@@ -10,6 +10,7 @@ from jinfinity.checkpoint import folders
 from jinfinity.checkpoint.loading import open_checkpoint
 from jinfinity.cli.runs import Run, open_run, runs_in
 from jinfinity.cli.settings import ExportSettings
+from jinfinity.cli.workdir import latest_run
 from jinfinity.errors import Error
 from jinfinity.models import export, pretrained, sources
 from jinfinity.models.options import Options
@@ -45,12 +46,14 @@ def _find(settings: ExportSettings) -> tuple[Any, Run | None]:
         directory = folders.as_path(settings.checkpoint_dir)
         return directory, open_run(directory) or open_run(directory.parent)
     assert settings.workdir is not None
+    latest = latest_run(settings.workdir)
     for found in runs_in(settings.workdir):
-        if folders.steps(found.folder):
+        if latest in (None, found.number) and folders.steps(found.folder):
             return found.folder, found
     raise Error(
-        f"{settings.workdir} holds no complete checkpoint. Set workdir to that of a run, or "
-        "checkpoint_dir to where it saved. To convert a model folder, set only model and out."
+        f"{settings.workdir} holds no complete checkpoint of its latest run. Set workdir to "
+        "that of a run, or checkpoint_dir to where it saved. To convert a model folder, set only "
+        "model and out."
     )
 
 

@@ -1,7 +1,9 @@
 """Saves a run's checkpoints behind its steps, and removes the old ones."""
 
+import contextlib
 import shutil
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
 import jax
@@ -16,11 +18,16 @@ from jinfinity.sizes import format_size
 
 
 class Keeper:
-    """With no folder, it keeps nothing."""
+    """With no folder, it keeps nothing.
+
+    Attributes:
+        failure: That of a save. It is not raised, so that the weights can still be written.
+    """
 
     def __init__(self, engine: Engine, folder: epath.Path | None, settings: Settings) -> None:
         self._engine, self._folder, self._settings = engine, folder, settings
         self._saving: Saving | None = None
+        self.failure: Error | None = None
         self._saved_step, self._saved_at = engine.step_count, time.monotonic()
 
     def is_due(self) -> bool:
@@ -35,7 +42,8 @@ class Keeper:
         """Starts saving the current step, unless that has been done."""
         if self._folder is not None and self._engine.step_count != self._saved_step:
             self.finish()
-            self._saving = self._engine.save(self._folder, wait=False)
+            with self._noting_failure():
+                self._saving = self._engine.save(self._folder, wait=False)
             self._saved_step, self._saved_at = self._engine.step_count, time.monotonic()
 
     def poll(self) -> None:
@@ -44,12 +52,20 @@ class Keeper:
 
     def finish(self) -> None:
         """An old step goes only once a newer one is durable."""
-        if self._saving:
-            self._saving.result()
-            self._saving = None
-        if self._folder is not None and jax.process_index() == 0:
-            for step in list(folders.steps(self._folder).values())[: -self._settings.keep]:
-                folders.remove(step)
+        saving, self._saving = self._saving, None
+        with self._noting_failure():
+            if saving:
+                saving.result()
+            if self._folder is not None and jax.process_index() == 0:
+                for step in list(folders.steps(self._folder).values())[: -self._settings.keep]:
+                    folders.remove(step)
+
+    @contextlib.contextmanager
+    def _noting_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except Error as error:
+            self.failure = self.failure or error
 
 
 def require_room(folder: epath.Path, nbytes: int, beside: Path, other_bytes: int) -> None:

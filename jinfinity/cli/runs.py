@@ -34,12 +34,14 @@ class Run:
     """The seed and a checkpoint's step fix the position in the data, and all that is random.
 
     Attributes:
-        number: Within its workdir.
+        number: Within the workdir that it began in.
+        identity: Random. It is in the run's metrics too, which tells its number in any workdir.
         definition: What another command must have in common with it to resume it.
     """
 
     folder: epath.Path
     number: int
+    identity: int
     definition: Mapping[str, Any]
 
     def is_recorded(self) -> bool:
@@ -47,7 +49,9 @@ class Run:
 
     def record(self, model_files: Mapping[str, bytes]) -> None:
         """Keeps the model's configuration and tokenizer too, so that export needs nothing else."""
-        text = json.dumps({"run": self.number, "definition": self.definition}, indent=2)
+        text = json.dumps(
+            {"run": self.number, "run_id": self.identity, "definition": self.definition}, indent=2
+        )
         files = {f"{_MODEL_FILES}/{name}": content for name, content in model_files.items()}
         for name, content in (files | {_RUN_FILE: text.encode()}).items():
             folders.write_whole(self.folder / name, content)
@@ -68,7 +72,7 @@ def open_run(folder: epath.Path) -> Run | None:
         return None
     try:
         found = json.loads((folder / _RUN_FILE).read_bytes())
-        return Run(folder, int(found["run"]), dict(found["definition"]))
+        return Run(folder, int(found["run"]), int(found["run_id"]), dict(found["definition"]))
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise Error(
             f"{folder / _RUN_FILE} is damaged or cannot be read: {cause_of(error)}. Copy it again, "
@@ -83,7 +87,9 @@ def runs_in(workdir: Path) -> list[Run]:
     return sorted(runs, key=lambda run: -run.number)
 
 
-def choose_run(settings: Settings, data_checksum: int, next_number: int) -> tuple[Run, str]:
+def choose_run(
+    settings: Settings, data_checksum: int, next_number: int, identity: int
+) -> tuple[Run, str]:
     """The run that these settings resume, or else a new one and what sets it apart."""
     definition = {"model": os.path.normpath(settings.model), "data": data_checksum}
     definition |= {key: getattr(settings, key) for key in _DEFINING}
@@ -102,7 +108,7 @@ def choose_run(settings: Settings, data_checksum: int, next_number: int) -> tupl
             f"{folder} holds the checkpoints of other training: {reason}. Give the same keys as "
             "then, or set checkpoint_dir to another directory."
         )
-    return Run(folder, number, definition), reason
+    return Run(folder, number, identity, definition), reason
 
 
 def _differences(run: Run, definition: Mapping[str, Any]) -> str:

@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import math
+import secrets
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -39,7 +40,7 @@ def run(settings: Settings) -> int:
         parameters = sum(leaf.size for leaf in jax.tree.leaves(shapes))
         sequences, checksum = _tokenize(settings, start, workdir)
         chosen, note = _choose(settings, workdir, checksum)
-        workdir = dataclasses.replace(workdir, run=chosen.number) if chosen else workdir
+        workdir = workdir if chosen is None else _adopt(workdir, chosen, settings)
         folder = chosen.folder if chosen else None
         is_resumed = folder is not None and bool(folders.steps(folder))
         params = start.params(settings.seed, is_resumed=is_resumed)
@@ -72,6 +73,8 @@ def run(settings: Settings) -> int:
                 keeper.finish()
                 print(describe_use(engine.stats()))
                 _write_weights(engine, start, workdir)
+                if keeper.failure:
+                    raise keeper.failure
         signal = signals[0] if signals else signal
         return 128 + signal if signal else 0
 
@@ -85,7 +88,9 @@ def _choose(settings: Settings, workdir: Workdir, checksum: int) -> tuple[Run | 
             "Set checkpoint_dir to a bucket or a shared folder."
         )
     if settings.keep:
-        chosen, reason = choose_run(settings, checksum, number)
+        chosen, reason = choose_run(
+            settings, checksum, number, *cluster.largest(secrets.randbits(31))
+        )
         number = chosen.number
     if number == 1 or (chosen and chosen.is_recorded()):
         return chosen, ""
@@ -93,6 +98,14 @@ def _choose(settings: Settings, workdir: Workdir, checksum: int) -> tuple[Run | 
         f"This is run {number} in this workdir{reason and f', as {reason}'}. It starts again from "
         f"{settings.model}; earlier results are kept."
     )
+
+
+def _adopt(workdir: Workdir, chosen: Run, settings: Settings) -> Workdir:
+    """A run that began in another workdir must not take the place of one of this."""
+    is_foreign = settings.checkpoint_dir and chosen.is_recorded()
+    known, free = cluster.largest(workdir.numbers.get(chosen.identity, 0), workdir.run)
+    number = (known or free) if is_foreign else chosen.number
+    return dataclasses.replace(workdir, run=number, identity=chosen.identity)
 
 
 def _resume(engine: jinfinity.Engine, folder: folders.PathLike, steps: int) -> None:
@@ -176,7 +189,7 @@ def _take_steps(
     keeper: Keeper,
     begin: Callable[[], None],
 ) -> int:
-    """Trains until the last step or a signal. Returns the signal, or 0."""
+    """Trains until the last step, a signal or a failed save. Returns the signal, or 0."""
     tokens, first = settings.batch_size * settings.seq_len, engine.step_count + 1
     if first <= settings.steps:
         print("Planning and compiling the first step...", flush=True)
@@ -210,8 +223,9 @@ def _take_steps(
                     f"Lower learning_rate from {settings.learning_rate}."
                 )
             keeper.poll()
-            signal, is_due = cluster.largest(signals[0] if signals else 0, keeper.is_due())
-            if signal:
+            own = signals[0] if signals else 0, keeper.is_due(), keeper.failure is not None
+            signal, is_due, has_failed = cluster.largest(*own)
+            if signal or has_failed:
                 return signal
             if is_due:
                 keeper.save()

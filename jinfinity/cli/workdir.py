@@ -10,7 +10,7 @@ import tempfile
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 from jinfinity.checkpoint import folders
 from jinfinity.checkpoint.folders import unwritable
@@ -28,12 +28,15 @@ class Workdir:
     Attributes:
         run: 1 for the first run in this folder, and so on. As opened, the next that is free.
         scratch: A file with no name, so that even a killed run leaves nothing of it.
+        numbers: That of each run with checkpoints, by its identity.
     """
 
     path: Path
     run: int
     metrics: IO[bytes]
     scratch: IO[bytes]
+    numbers: Mapping[int | None, int]
+    identity: int | None = None
 
     @property
     def model_folder(self) -> Path:
@@ -52,7 +55,7 @@ class Workdir:
         cut, position = None, 0
         with folders.writing(self.path / METRICS_FILE):
             for line, record in _lines(self.path / METRICS_FILE):
-                if record is None or (record[0] == self.run and record[1] > step):
+                if record is None or (record.run == self.run and record.step > step):
                     cut = position if cut is None else cut
                 else:
                     cut = None
@@ -66,6 +69,7 @@ class Workdir:
             key: None if isinstance(value, float) and not math.isfinite(value) else value
             for key, value in record.items()
         }
+        finite |= {} if self.identity is None else {"run_id": self.identity}
         line = json.dumps({**finite, "run": self.run}).encode() + b"\n"
         try:
             while line:
@@ -87,7 +91,7 @@ def open_workdir(path: Path) -> Iterator[Workdir]:
             fcntl.flock(metrics, fcntl.LOCK_EX | fcntl.LOCK_NB)
             stack.callback(_remove_if_empty, path / METRICS_FILE)
             scratch = stack.enter_context(tempfile.TemporaryFile(dir=path))
-            last_run, whole = _read_history(path / METRICS_FILE)
+            last_run, numbers, whole = _read_history(path / METRICS_FILE)
             if not whole:
                 metrics.write(b"\n")
         except BlockingIOError as error:
@@ -100,28 +104,44 @@ def open_workdir(path: Path) -> Iterator[Workdir]:
                 "Set workdir to a folder that you can create and write."
             ) from error
         run = next(n for n in itertools.count(last_run + 1) if not _model_folder(path, n).exists())
-        yield Workdir(path, run, metrics, scratch)
+        yield Workdir(path, run, metrics, scratch, numbers)
 
 
 def _model_folder(path: Path, run: int) -> Path:
     return path / ("model" if run == 1 else f"model-{run}")
 
 
-def _read_history(metrics: Path) -> tuple[int, bool]:
-    """The highest run that logged a step, and whether the last line is whole."""
-    run, line = 0, b"\n"
+def latest_run(path: Path) -> int | None:
+    """The one that has logged last."""
+    run = None
+    with contextlib.suppress(OSError):
+        for _, record in _lines(path / METRICS_FILE):
+            run = record.run if record else run
+    return run
+
+
+def _read_history(metrics: Path) -> tuple[int, dict[int | None, int], bool]:
+    """The highest run that logged a step, the runs' numbers, and whether the last line is whole."""
+    run, numbers, line = 0, {}, b"\n"
     for line, record in _lines(metrics):  # noqa: B007
-        run = max(run, record[0] if record else 0)
-    return run, line.endswith(b"\n")
+        if record:
+            run, numbers[record.identity] = max(run, record.run), record.run
+    return run, numbers, line.endswith(b"\n")
 
 
-def _lines(metrics: Path) -> Iterator[tuple[bytes, tuple[int, int] | None]]:
-    """Each with its run and step, unless it is torn."""
+class _Record(NamedTuple):
+    run: int
+    step: int
+    identity: int | None
+
+
+def _lines(metrics: Path) -> Iterator[tuple[bytes, _Record | None]]:
+    """Each with its record, unless it is torn."""
     with metrics.open("rb") as stream:
         for line in stream:
             try:
                 record = json.loads(line)
-                yield line, (int(record["run"]), int(record["step"]))
+                yield line, _Record(int(record["run"]), int(record["step"]), record.get("run_id"))
             except (ValueError, KeyError, TypeError):
                 yield line, None
 

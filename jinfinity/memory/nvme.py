@@ -43,7 +43,7 @@ class Nvme:
                 "Set nvme_io='auto', or move nvme_dir to a local disk."
             )
 
-    def create(self, slot: Slot) -> None:
+    def create(self, slot: Slot, beside: "Nvme | None" = None) -> None:
         spec = {
             "driver": "zarr3",
             "kvstore": {"driver": "file", "path": f"{self._path(slot)}/"},

@@ -41,7 +41,9 @@ class Snapshot:
                 wanted: tuple[Tier, ...] = ("host", "nvme")
                 for tier in wanted[self._tiers.tiers[slot] == "nvme" :]:
                     if self._used[tier] + slot.nbytes <= self._room[tier]:
-                        self._aside.take(slot, self._tiers, tier)
+                        if not self._aside.take(slot, self._tiers, tier):
+                            self._room[tier] = 0
+                            continue
                         self._used[tier] += slot.nbytes
                         self.peaks |= self._used
                         return

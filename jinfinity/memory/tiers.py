@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from jinfinity.config import Tier
+from jinfinity.errors import Error
 from jinfinity.layout import Box, blocks, extents, intersect, outside, slices, volume, within
 from jinfinity.memory import device as transfers
 from jinfinity.memory.device import Links
@@ -120,15 +121,25 @@ class Tiers:
         """Empty tiers on the same devices and disk."""
         return Tiers(self.links.devices, self._nvme_dir, self._nvme_io)
 
-    def take(self, slot: Slot, other: "Tiers", tier: Tier) -> None:
-        """Keeps the contents of a slot that a sibling is about to overwrite whole."""
-        self._create(slot, tier)
-        if other.tiers[slot] == tier == "nvme":
+    def take(self, slot: Slot, other: "Tiers", tier: Tier) -> bool:
+        """Keeps the contents of a slot that a sibling is about to overwrite whole, if it can."""
+        is_moved = other.tiers[slot] == tier == "nvme"
+        try:
+            if is_moved:
+                self.nvme.create(slot, beside=other.nvme)
+            else:
+                self._create(slot, tier)
+            if other.tiers[slot] == tier == "host":
+                np.copyto(self._memory[slot], other.memory(slot))
+            elif not is_moved:
+                self._store(slot, other._on_host(slot))
+        except Error:
+            self.tiers.pop(slot, None)
+            return False
+        if is_moved:
             other.nvme.give(slot, self.nvme)
-        elif other.tiers[slot] == tier == "host":
-            np.copyto(self._memory[slot], other.memory(slot))
-        else:
-            self._store(slot, other._on_host(slot))
+            self.tiers[slot] = tier
+        return True
 
     def drop(self, slot: Slot) -> None:
         if self.tiers.pop(slot) == "nvme":

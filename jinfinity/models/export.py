@@ -67,7 +67,7 @@ def write_folder(
         size = sum(tensor.nbytes for tensor in tensors.values())
         homes = {name: file for file, shard in shards.items() for name in shard}
         files[INDEX_FILE] = _json({"metadata": {"total_size": size}, "weight_map": homes})
-    with writing(folder), publishing(folder, replaces=replaces) as draft:
+    with writing(folder), publishing(folder.resolve(), replaces=replaces) as draft:
         draft.mkdir()
         for name, content in files.items():
             (draft / name).write_bytes(content)

@@ -41,7 +41,9 @@ class Restored:
         state = list(trees.leaves(self._items[STATE]).values())
         self.shared = [self._near[state[index]][...] for index in self.notes["shared"]]
         self._arrays: dict[Name, StoredArray] = {
-            (STATE, index): self._near[array] for index, array in enumerate(state)
+            (STATE, index): self._near[array]
+            for index, array in enumerate(state)
+            if checkpoint.step
         }
         for item in self._items.keys() - {STATE}:
             found = trees.leaves(self._items[item]).items()
@@ -63,13 +65,16 @@ class Restored:
         decays = (self._arrays.get((DECAY, leaf)) for leaf in atlas.decays[bucket])
         cell.decays = np.array([0 if x is None else x[...] for x in decays], np.float32)
 
-    def contents(self, peers: Peers) -> Contents:
-        """The same once more."""
+    def contents(self, inner: Any, peers: Peers) -> Contents:
+        """The same once more, but for the handle's `inner` arrays, which may have been changed."""
+        state = list(trees.leaves(self._items[STATE]).values())
+        shared = zip(self.notes["shared"], jax.tree.leaves(inner), strict=True)
+        sources = self._near | {state[index]: value for index, value in shared}
         outlines = {x: Outline(x.shape, x.dtype, x.chunk) for x in self._near}
 
         def write(put: Write) -> None:
             for array in list(outlines)[peers.rank :: peers.count]:
-                put(outlines[array], whole(array.shape), self._near[array].read)
+                put(outlines[array], whole(array.shape), lambda x: sources[array][slices(x)])  # noqa: B023
 
         items = {
             item: {keys: outlines.get(node, node) for keys, node in nodes.items()}

@@ -144,7 +144,7 @@ class Stores:
             for cell in found.cells.values():
                 _check_version(version, cell.version)
             if found.restored:
-                return found.restored.contents(peers)
+                return found.restored.contents(inner, peers)
             held = (found.atlas, found.cells, self.shelves) if found.atlas else None
             contents = record.contents(store, version, inner, held, peers, close)
             self._is_saving = True
