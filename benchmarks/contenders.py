@@ -1,23 +1,33 @@
 """Ways to train the benchmarks' GPT, each in a process of its own, measured from outside it."""
 
-import multiprocessing
+import importlib
+import json
 import os
+import platform
+import re
+import subprocess
+import sys
 import time
-from collections.abc import Callable
-from multiprocessing.connection import Connection
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Self
 
 Step = Callable[[], float]
 
 
-def resident(*, tokens: int, clip: bool, **size: int) -> Step:
-    """Plain JAX with per-layer remat, in one jitted and donated step."""
+@contextmanager
+def resident(*, tokens: int, clip: bool, remat: bool = True, **size: int) -> Iterator[Step]:
+    """Plain JAX in one jitted and donated step."""
     import gpt
     import jax
     import optax
 
-    model, ids, optimizer = gpt.GPT(remat=True, **size), gpt.batch(tokens), gpt.optimizer(clip=clip)
+    model, ids, optimizer = (
+        gpt.GPT(remat=remat, **size),
+        gpt.batch(tokens),
+        gpt.optimizer(clip=clip),
+    )
 
     def update(state: Any, ids: Any) -> tuple[Any, Any]:
         params, moments = state
@@ -33,19 +43,18 @@ def resident(*, tokens: int, clip: bool, **size: int) -> Step:
         state, loss = jax.block_until_ready(jitted(state, ids))
         return float(loss)
 
-    return step
+    yield step
 
 
-def streamed(*, tokens: int, clip: bool, config: dict[str, Any], **size: int) -> Step:
+@contextmanager
+def streamed(
+    *, tokens: int, clip: bool, config: dict[str, Any], timeline: str = "", **size: int
+) -> Iterator[Step]:
     import gpt
-    import jax
 
     import jinfinity as ji
 
-    model, ids, optimizer = gpt.GPT(**size), gpt.batch(tokens), gpt.optimizer(clip=clip)
-    engine = ji.Engine(
-        model.apply, lambda: model.init(jax.random.key(0), ids), optimizer, ji.Config(**config)
-    )
+    *arguments, ids = gpt.problem(tokens=tokens, clip=clip, config=config, **size)
 
     def step() -> float:
         loss = float(engine.step(ids).loss)
@@ -53,31 +62,51 @@ def streamed(*, tokens: int, clip: bool, config: dict[str, Any], **size: int) ->
         engine._state._runtime.drain()
         return loss
 
-    return step
+    with ji.Engine(*arguments) as engine:
+        yield step
+        if timeline:
+            for _ in range(2):
+                engine.step(ids)
+            engine.stats().write_timeline(timeline)
 
 
-def _serve(pipe: Connection, make: Callable[..., Step], options: dict[str, Any]) -> None:
-    step = make(**options)
-    while pipe.recv():
-        start = time.perf_counter()
-        loss = step()
-        pipe.send((time.perf_counter() - start, loss))
+def on_disk(nvme_dir: str, **settings: Any) -> dict[str, Any]:
+    """All state on NVMe. Activations leave the device, so that every stage is recomputed."""
+    tiers = {"param_tier": "nvme", "optimizer_tier": "nvme", "activation_tier": "host"}
+    return (
+        {"device_memory": "250MiB", "host_memory": "200MiB", "nvme_dir": nvme_dir}
+        | tiers
+        | settings
+    )
 
 
 class Contender:
-    """Takes a step when asked to."""
+    """Takes a step when asked to.
 
-    def __init__(self, make: Callable[..., Step], **options: Any) -> None:
-        context = multiprocessing.get_context("spawn")
-        self._pipe, theirs = context.Pipe()
-        self._process = context.Process(target=_serve, args=(theirs, make, options))
-        self._process.start()
-        theirs.close()
+    Args:
+        make: The function that yields its step, as "module.function".
+        python: An interpreter that has what it needs.
+    """
+
+    def __init__(self, make: str, python: str = sys.executable, **options: Any) -> None:
+        results, theirs = os.pipe()
+        self._process = subprocess.Popen(
+            [python, __file__, make, json.dumps(options), str(theirs)],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            pass_fds=[theirs],
+            env=os.environ | {"PATH": f"{Path(python).parent}{os.pathsep}{os.environ['PATH']}"},
+        )
+        os.close(theirs)
+        self._results = os.fdopen(results)
 
     def step(self) -> tuple[float, float]:
         """The seconds that it took, and its loss."""
-        self._pipe.send(True)
-        return self._pipe.recv()
+        assert self._process.stdin is not None
+        os.write(self._process.stdin.fileno(), b"\n")
+        if not (line := self._results.readline()):
+            raise RuntimeError(f"{self._process.args[2]} has ended")
+        return tuple(json.loads(line))
 
     def disk_bytes(self) -> int:
         return self._count("io", "read_bytes") + self._count("io", "write_bytes")
@@ -93,9 +122,8 @@ class Contender:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        if self._process.is_alive():
-            self._pipe.send(False)
-        self._process.join()
+        self._process.communicate()
+        self._results.close()
 
 
 def parameters(**size: int) -> int:
@@ -109,4 +137,21 @@ def parameters(**size: int) -> int:
 def machine() -> str:
     from importlib.metadata import version
 
-    return f"{len(os.sched_getaffinity(0))} cores, jax {version('jax')}"
+    from jinfinity import _native
+
+    names = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    cpu = f"{next(iter(names), platform.machine())} ({_native.instruction_sets()[0]})"
+    return f"{len(os.sched_getaffinity(0))} cores of {cpu}, jax {version('jax')}"
+
+
+def _serve(make: str, options: str, results: str) -> None:
+    module, name = make.split(".")
+    with getattr(importlib.import_module(module), name)(**json.loads(options)) as step:
+        for _ in sys.stdin:
+            start = time.perf_counter()
+            loss = step()
+            os.write(int(results), f"{json.dumps([time.perf_counter() - start, loss])}\n".encode())
+
+
+if __name__ == "__main__":
+    _serve(*sys.argv[1:])

@@ -1,5 +1,8 @@
 """The GPT that the benchmarks train: 86M parameters at its default size, with an untied head."""
 
+import functools
+from typing import Any
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -46,3 +49,12 @@ def batch(tokens: int) -> np.ndarray:
 def optimizer(*, clip: bool) -> optax.GradientTransformation:
     adamw = optax.adamw(1e-4, weight_decay=0.01)
     return optax.chain(optax.clip_by_global_norm(1.0), adamw) if clip else adamw
+
+
+def problem(*, tokens: int, clip: bool, config: dict[str, Any], **size: int) -> tuple[Any, ...]:
+    """The arguments of `jinfinity.plan`, of which an engine takes all but the last."""
+    import jinfinity as ji
+
+    model, ids = GPT(**size), batch(tokens)
+    init = functools.partial(model.init, jax.random.key(0), ids)
+    return model.apply, init, optimizer(clip=clip), ji.Config(**config), ids

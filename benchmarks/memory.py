@@ -8,9 +8,10 @@ import argparse
 import sys
 import tempfile
 
-from contenders import Contender, machine, parameters, resident, streamed
+from contenders import Contender, machine, parameters
 
 MiB = 1 << 20
+STREAMED = "contenders.streamed"
 
 
 def main() -> int:
@@ -31,13 +32,13 @@ def main() -> int:
         budgets = {"device_memory": args.device_mib * MiB, "host_memory": args.host_mib * MiB}
         config = {"nvme_dir": nvme_dir, **budgets}
         runs = {
-            "jinfinity": (streamed, {"clip": False, "config": config}),
-            "jinfinity, clipped": (streamed, {"clip": True, "config": config}),
+            "jinfinity": (STREAMED, {"clip": False, "config": config}),
+            "jinfinity, clipped": (STREAMED, {"clip": True, "config": config}),
             "jinfinity, clipped, TensorStore": (
-                streamed,
+                STREAMED,
                 {"clip": True, "config": {"nvme_io": "tensorstore", **config}},
             ),
-            "resident": (resident, {"clip": False}),
+            "resident": ("contenders.resident", {"clip": False}),
         }
         for name, (make, options) in runs.items():
             with Contender(make, **model, **options) as contender:

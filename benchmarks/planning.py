@@ -10,7 +10,6 @@ import re
 import statistics
 import sys
 import time
-import types
 from typing import Any
 
 from contenders import machine
@@ -22,21 +21,11 @@ def plan(layers: int) -> tuple[float, str]:
     from flax import nnx
 
     import jinfinity as ji
-    from jinfinity.models.llama import Llama, LlamaConfig
+    from jinfinity.models import presets, pretrained
+    from jinfinity.models.options import Options
 
-    shape = LlamaConfig(
-        vocab_size=128_256,
-        context_length=8192,
-        features=8192,
-        mlp_features=28_672,
-        layers=layers,
-        heads=64,
-        kv_heads=8,
-        head_width=128,
-    )
-    # Tracing nnx.Rngs takes time quadratic in the number of keys, and only shapes are needed.
-    one_key: Any = types.SimpleNamespace(params=lambda: jax.random.key(0))
-    graphdef, params = nnx.split(nnx.eval_shape(lambda: Llama(shape, rngs=one_key)))
+    options = Options(presets.PRESETS["llama-70b"] | {"num_hidden_layers": layers}, "")
+    graphdef, params = nnx.split(pretrained.outline(options))
 
     def loss_fn(params: Any, batch: jax.Array) -> jax.Array:
         return nnx.merge(graphdef, params).loss(batch)
@@ -45,7 +34,8 @@ def plan(layers: int) -> tuple[float, str]:
     batch = jax.ShapeDtypeStruct((1, 4097), "int32")
     start = time.perf_counter()
     result = ji.plan(loss_fn, params, gpt.optimizer(clip=True), config, batch)
-    return time.perf_counter() - start, str(result)
+    seconds = time.perf_counter() - start
+    return seconds, str(result)
 
 
 def main() -> int:

@@ -1,7 +1,8 @@
-"""Step time against resident JAX, and disk traffic, with all of the 86M GPT's state on NVMe.
+"""Step time against resident JAX, and disk traffic, on the 86M GPT.
 
-Both recompute each layer in the backward pass. Their steps alternate, and the ratio is the median
-over the pairs. Exits non-zero if a target is missed.
+With all state on NVMe, both recompute each layer in the backward pass. With budgets that hold
+everything, neither does. Their steps alternate, and the ratio is the median over the pairs. Exits
+non-zero if a target is missed.
 """
 
 import argparse
@@ -9,55 +10,57 @@ import math
 import statistics
 import sys
 import tempfile
+from typing import Any
 
-from contenders import Contender, machine, parameters, resident, streamed
+from contenders import Contender, machine, on_disk, parameters
 
-MAX_RATIO = 1.15
 MAX_BYTES = {False: 29, True: 37}
 
 
-def compare(args: argparse.Namespace, nvme_dir: str, *, clip: bool) -> bool:
-    config = {
-        "device_memory": args.device_memory,
-        "host_memory": args.host_memory,
-        "nvme_dir": nvme_dir,
-        "param_tier": "nvme",
-        "optimizer_tier": "nvme",
-    }
+def compare(name: str, config: dict[str, Any], target: float, steps: int, **model: Any) -> bool:
     with (
-        Contender(resident, tokens=args.tokens, clip=clip) as theirs,
-        Contender(streamed, tokens=args.tokens, clip=clip, config=config) as ours,
+        Contender("contenders.resident", remat=bool(config), **model) as theirs,
+        Contender("contenders.streamed", config=config, **model) as ours,
     ):
-        theirs.step(), ours.step()
+        for _ in range(2):
+            theirs.step(), ours.step()
         before = ours.disk_bytes()
-        pairs = [(theirs.step(), ours.step()) for _ in range(args.steps)]
-        traffic = (ours.disk_bytes() - before) / args.steps / parameters()
+        pairs = [(theirs.step(), ours.step()) for _ in range(steps)]
+        traffic = (ours.disk_bytes() - before) / steps / parameters()
         peaks = theirs.peak_rss() >> 20, ours.peak_rss() >> 20
 
     ratios = [b[0] / a[0] for a, b in pairs]
     seconds = [statistics.median(step[0] for step in side) for side in zip(*pairs, strict=True)]
     agree = all(math.isclose(a[1], b[1], rel_tol=1e-4) for a, b in pairs)
     print(
-        f"{'clipped' if clip else 'plain':8} resident {seconds[0]:.2f} s, {peaks[0]} MiB; "
+        f"{name}, {model}: resident {seconds[0]:.2f} s, {peaks[0]} MiB; "
         f"jinfinity {seconds[1]:.2f} s, {peaks[1]} MiB; ratio {statistics.median(ratios):.3f} "
         f"({min(ratios):.2f} to {max(ratios):.2f}); {traffic:.1f} disk bytes a parameter; "
         f"losses {'agree' if agree else 'DIFFER'}",
         flush=True,
     )
-    return agree and statistics.median(ratios) <= MAX_RATIO and traffic <= MAX_BYTES[clip]
+    return agree and statistics.median(ratios) <= target and traffic <= MAX_BYTES[model["clip"]]
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--tokens", type=int, default=2048)
     parser.add_argument("--steps", type=int, default=5)
-    parser.add_argument("--device-memory", default="250MiB")
-    parser.add_argument("--host-memory", default="200MiB")
+    parser.add_argument("--only", default="", help="the start of a case's name")
     parser.add_argument("--dir", default=".", help="a directory on the disk to measure")
     args = parser.parse_args()
-    print(f"{args.tokens} tokens a step, {machine()}")
-    with tempfile.TemporaryDirectory(dir=args.dir) as nvme_dir:
-        met = [compare(args, nvme_dir, clip=clip) for clip in (False, True)]
+    print(machine())
+    with tempfile.TemporaryDirectory(dir=args.dir) as folder:
+        cases = [
+            ("on NVMe, small", on_disk(folder), 512, 1.15),
+            ("on NVMe, large", on_disk(folder), 2048, 1.05),
+            ("with room", {}, 512, 1.05),
+        ]
+        met = [
+            compare(name, config, target, args.steps, tokens=tokens, clip=clip)
+            for name, config, tokens, target in cases
+            for clip in (False, True)
+            if name.startswith(args.only)
+        ]
     return 0 if all(met) else 1
 
 

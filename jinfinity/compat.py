@@ -114,3 +114,11 @@ def coordination_client() -> Any:
     from jax._src import distributed
 
     return distributed.global_state.client
+
+
+def new_cpu_devices(count: int) -> list[Any]:
+    """Of a client of their own, since the backend's count is fixed once it has started."""
+    from jax._src.lib import xla_client
+
+    client: Any = xla_client.make_cpu_client(num_devices=count)
+    return list(client.devices())

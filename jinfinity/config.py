@@ -2,8 +2,9 @@
 
 import difflib
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass, fields
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
 from jinfinity.errors import Error
 from jinfinity.sizes import parse_size
@@ -21,8 +22,8 @@ class Config:
             Detected if None.
         host_memory: Budget for this process's host buffers. Detected if None, container limits
             included.
-        nvme_dir: Directory for the disk tier, created if its parent exists. Without it there is
-            no disk tier.
+        nvme_dir: Directory for the disk tier, or several to stripe over. Each is created if its
+            parent exists. Without it there is no disk tier.
         param_tier: Where the weights used for compute live. "auto" fills the fastest tier first
             and splits across tiers.
         optimizer_tier: Where optimizer state, separate masters and stored gradients live.
@@ -41,7 +42,7 @@ class Config:
 
     device_memory: int | str | None = None
     host_memory: int | str | None = None
-    nvme_dir: str | os.PathLike[str] | None = None
+    nvme_dir: str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | None = None
     param_tier: Tier | Literal["auto"] = "auto"
     optimizer_tier: Tier | Literal["auto"] = "auto"
     activation_tier: Tier | Literal["auto"] = "auto"
@@ -64,10 +65,16 @@ class Config:
         for name in ("device_memory", "host_memory"):
             if (size := getattr(self, name)) is not None:
                 parse_size(size, name)
-        if not isinstance(self.nvme_dir, str | os.PathLike | None) or self.nvme_dir == "":
-            raise Error(f"nvme_dir={self.nvme_dir!r} is not a path. Give one directory, or None.")
-        if "://" in str(self.nvme_dir):
-            raise Error(f"nvme_dir={self.nvme_dir!r} is a URL. Give a directory on a local disk.")
+        if isinstance(self.nvme_dir, list):
+            object.__setattr__(self, "nvme_dir", tuple(self.nvme_dir))
+        for path in nvme_dirs(self):
+            if not isinstance(path, str | os.PathLike) or path == "":
+                raise Error(
+                    f"nvme_dir={self.nvme_dir!r} is not a path. Give a directory, a list of them, "
+                    "or None."
+                )
+            if "://" in str(path):
+                raise Error(f"nvme_dir={path!r} is a URL. Give a directory on a local disk.")
         for name in ("param_tier", "optimizer_tier", "activation_tier"):
             self._check_choice(name, ("auto", *TIERS))
             if getattr(self, name) == "nvme" and self.nvme_dir is None:
@@ -91,3 +98,8 @@ class Config:
     def _check_choice(self, name: str, choices: tuple[str, ...]) -> None:
         if (value := getattr(self, name)) not in choices:
             raise Error(f"{name}={value!r} is unknown. Choose one of {', '.join(choices)}.")
+
+
+def nvme_dirs(config: Config) -> tuple[Any, ...]:
+    given = config.nvme_dir
+    return () if given is None else given if isinstance(given, tuple) and given else (given,)

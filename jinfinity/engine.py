@@ -191,9 +191,10 @@ class Engine:
             self._updater = self._create(placed)
         is_stale = config.delayed_update and self._steps > config.delayed_update_after
         inputs = self._feed(placed, batches.inputs(), constants)
-        wait = self._state.start(placed, inputs, is_stale=is_stale)
-        self._steps += 1
-        loss, aux = jax.tree.unflatten(tree, handed_back(batches.join(wait()), self._spread))
+        with jax.profiler.StepTraceAnnotation("step", step_num=self._steps + 1):
+            wait = self._state.start(placed, inputs, is_stale=is_stale)
+            self._steps += 1
+            loss, aux = jax.tree.unflatten(tree, handed_back(batches.join(wait()), self._spread))
         norm, skipped = self._updater.gradient_norm, self._updater.skipped
         return StepResult(loss, aux, None if norm is None else jnp.asarray(norm), skipped)
 
@@ -264,7 +265,7 @@ class Engine:
         self._peers.agree(f"to restore step {checkpoint.step}")
         stored = self._peers.together("calls", lambda: self._record.arrays(checkpoint))
         state, notes = self._state, checkpoint.notes or {}
-        fetched = Fetched([*stored.values()], state.host_room(), state.nvme_dir, self._peers)
+        fetched = Fetched([*stored.values()], state.host_room(), state.nvme_dirs, self._peers)
         arrays = dict(zip(stored, fetched.arrays, strict=True))
         weights = [Source(arrays.pop(leaf), x) for leaf, x in enumerate(self._weights.masters)]
         adopted = [arrays.pop(number) for number in sorted(arrays) if number >= 0]
@@ -342,7 +343,10 @@ class Engine:
         if key not in self._plans:
             wanted, tree = request()
             with blaming("Differentiating or compiling the function"):
-                placed = Fitter(wanted, self._config, self._routines).fit(self._budgets, training)
+                fitter = Fitter(
+                    wanted, self._config, self._routines, self._spread.local[0].platform
+                )
+                placed = fitter.fit(self._budgets, training)
             if not self._peers.is_alone:
                 self._peers.agree(f"the plan {placed.fingerprint()}")
             values = placed.work.program.constants()

@@ -1,22 +1,33 @@
 """What an engine would do, without doing it."""
 
-from collections.abc import Callable
+import contextlib
+import dataclasses
+import math
+import os
+from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
 import optax
+from jax.sharding import AbstractMesh, Mesh
 
 from jinfinity.batches import MicroBatches
-from jinfinity.config import Config
-from jinfinity.memory.budgets import budgets
+from jinfinity.config import Config, nvme_dirs
+from jinfinity.errors import BudgetError, Error
+from jinfinity.hardware import Hardware, HardwareLike, find_hardware
+from jinfinity.memory.budgets import Budgets, budgets, budgets_within
 from jinfinity.planning.chunks import Division
 from jinfinity.planning.fitting import Fitter, Request
 from jinfinity.planning.report import Plan, report
+from jinfinity.probing import probe
 from jinfinity.program.graph import uncollected
 from jinfinity.program.routines import Routines
-from jinfinity.sharding import Spread, on_mesh
+from jinfinity.sharding import DATA, Spread, imagined_devices, on_mesh
+from jinfinity.sizes import format_size
 from jinfinity.tracing import (
+    abstract,
     blaming,
     check_config,
     check_loss,
@@ -24,6 +35,10 @@ from jinfinity.tracing import (
     trace_training,
 )
 from jinfinity.weights import Weights
+
+_PROBE_SECONDS = 0.25
+# XLA starts threads for each device that stands in for a real one.
+_MOST_DEVICES = 2048
 
 
 @uncollected()
@@ -35,30 +50,88 @@ def plan(
     batch: Any,
     *rest: Any,
     has_aux: bool = False,
-    mesh: jax.sharding.Mesh | None = None,
+    mesh: Mesh | AbstractMesh | None = None,
+    hardware: HardwareLike | None = None,
 ) -> Plan:
-    """What an `Engine` would do for steps like this one. It allocates nothing.
+    """What an `Engine` would do for steps like this one, and how long they would take.
 
-    `params` and the batch may be `jax.ShapeDtypeStruct`s, and this machine need not have the room.
-    Raises `BudgetError` if the step does not fit `config`.
+    It allocates nothing. `params` and the batch may be `jax.ShapeDtypeStruct`s, and this machine
+    need not have the room. Raises `BudgetError` if the step does not fit.
+
+    Args:
+        hardware: Another machine to plan for: "dgx-2", "h100" or "tpu-v5e", several nodes such as
+            "32 x dgx-2", the file that `jinfinity probe` wrote, or a mapping of its fields. The
+            batch is then the global one, and is split over all its devices. A `mesh`, which may
+            be abstract, gives other axes or fewer devices.
     """
     check_loss(loss_fn)
     check_config(config)
-    spread = Spread(mesh)
+    machine = None if hardware is None else find_hardware(hardware)
+    if machine is None:
+        spread = Spread(mesh)  # type: ignore[arg-type]
+        limits, platform = budgets(config, spread.local), spread.local[0].platform
+    else:
+        spread, platform = _imagine(machine, mesh), machine.platform
+        limits = _budgets_on(machine, config)
+        batch = jax.tree.map(lambda x: abstract(x) if hasattr(x, "shape") else x, batch)
     with on_mesh(None):
-        weights, limits = (
-            Weights(params, config.compute_dtype, spread),
-            budgets(config, spread.local),
-        )
+        weights = Weights(params, config.compute_dtype, spread)
         is_scaled = config.compute_dtype == "float16"
         rest = (*rest, np.float32(1)) if is_scaled else rest
         batches = MicroBatches(batch, rest, config.micro_batches, None, spread)
         graph, _ = trace_loss(loss_fn, weights, batches.first, has_aux, is_scaled)
         division = Division(spread, weights.specs, config.zero_stage)
         request = Request(graph, weights.names, division, batches.shardings, batches.shared)
-        fitter = Fitter(request, config, Routines(spread, will_run=False))
+        fitter = Fitter(request, config, Routines(spread, will_run=False), platform)
         fitter.anticipate(limits)
         training = trace_training(optimizer, weights, config, limits)
         with blaming("Differentiating or compiling the function"):
             placed = fitter.fit(limits, training)
-    return report(placed, limits, weights.names)
+    if machine and (need := placed.stored("nvme")) > machine.nvme_bytes:
+        raise BudgetError(
+            f"The swap files need {format_size(need)} on each node, but {machine.name} has "
+            f"{format_size(machine.nvme_bytes)} of disk. Use more nodes, or a smaller model."
+        )
+    size = next((x.shape[0] for x in jax.tree.leaves(batch) if getattr(x, "shape", ())), 0)
+    disks = nvme_dirs(config) if placed.stored("nvme") else ()
+    return report(
+        placed, limits, weights.names, size, lambda: machine or _this(spread, disks, config.nvme_io)
+    )
+
+
+def _imagine(machine: Hardware, mesh: Mesh | AbstractMesh | None) -> Spread:
+    total = machine.nodes * machine.devices
+    shape = {DATA: total} if mesh is None else dict(mesh.shape)
+    count = math.prod(shape.values())
+    if count > min(total, _MOST_DEVICES):
+        raise Error(
+            f"A mesh of {count} devices cannot be planned on {machine.nodes} x {machine.name}. "
+            f"Use at most {min(total, _MOST_DEVICES)}."
+        )
+    if count == 1:
+        return Spread.of(jax.local_devices(backend="cpu")[0])
+    devices = np.array(imagined_devices(count, machine.devices)).reshape(*shape.values())
+    return Spread(Mesh(devices, tuple(shape)))
+
+
+def _budgets_on(machine: Hardware, config: Config) -> Budgets:
+    limits = Budgets(machine.device_memory, machine.host_memory)
+    found = budgets_within(config, machine.platform, limits)
+    for name, budget, limit in zip(Budgets._fields, found, limits, strict=True):
+        if budget > limit:
+            raise BudgetError(
+                f"{name} is {format_size(budget)}, but {machine.name} has {format_size(limit)}. "
+                "Lower it, or leave it unset."
+            )
+    return found
+
+
+def _this(spread: Spread, disks: Sequence[Any], nvme_io: str) -> Hardware:
+    """A plan creates no directory, and may be for a disk that this machine lacks."""
+    paths = (Path(x).expanduser().absolute() for x in disks)
+    nearest = tuple(path if path.is_dir() else path.parent for path in paths)
+    if nearest and all(os.access(path, os.W_OK) for path in nearest):
+        with contextlib.suppress(Error):
+            return probe(tuple(spread.local), nearest, nvme_io, _PROBE_SECONDS)
+    found = probe(tuple(spread.local), (), nvme_io, _PROBE_SECONDS)
+    return dataclasses.replace(found, name=found.name + " but for the disk" * bool(disks))

@@ -12,11 +12,27 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec, Sharding
 
+from jinfinity import compat
 from jinfinity.errors import Error
 from jinfinity.layout import Box, Shape, extents, slices, whole
 
 DATA = "data"
 """The mesh axis that batches are split over."""
+
+_imagined_nodes: dict[Any, int] = {}
+
+
+@functools.cache
+def imagined_devices(count: int, on_a_node: int) -> list[Any]:
+    """Stand-ins to compile for, which count as those of one process on each node."""
+    devices = compat.new_cpu_devices(count)
+    _imagined_nodes.update({device: index // on_a_node for index, device in enumerate(devices)})
+    return devices
+
+
+def _process(device: Any) -> int:
+    node = _imagined_nodes.get(device)
+    return int(device.process_index if node is None else jax.process_index() + node)
 
 
 @dataclass(frozen=True)
@@ -44,12 +60,12 @@ class Form:
     def _own(self) -> list[Box]:
         """The distinct shards of this process, in their order on the host."""
         own = jax.process_index() if self.sharding else None
-        return sorted({box for device, box in self.boxes.items() if device.process_index == own})
+        return sorted({box for device, box in self.boxes.items() if _process(device) == own})
 
     @functools.cached_property
     def local(self) -> dict[Any, int]:
         """For each device of this process, the position of its shard on the host."""
-        own = (x for x in self.boxes if x.process_index == jax.process_index())
+        own = (x for x in self.boxes if _process(x) == jax.process_index())
         return {device: self._own.index(self.boxes[device]) for device in own}
 
     @functools.cached_property
@@ -66,7 +82,7 @@ class Form:
     @functools.cached_property
     def counted(self) -> list[bool]:
         """For each piece, whether no process before this one holds it too."""
-        earlier = {box for x, box in self.boxes.items() if x.process_index < jax.process_index()}
+        earlier = {box for x, box in self.boxes.items() if _process(x) < jax.process_index()}
         return [box not in earlier for box in self._own] or [True]
 
     @property
@@ -137,8 +153,8 @@ class Spread:
         self.given, self.mesh, self.count = mesh, mesh, len(devices)
         if mesh is not None and not is_ambient:
             self.mesh = Mesh(mesh.devices, mesh.axis_names, (AxisType.Auto,) * mesh.devices.ndim)
-        self.local = [x for x in devices if x.process_index == jax.process_index()]
-        self.processes = sorted({device.process_index for device in devices})
+        self.local = [x for x in devices if _process(x) == jax.process_index()]
+        self.processes = sorted({_process(device) for device in devices})
         if len(self.local) * len(self.processes) != self.count:
             raise Error(
                 f"This process has {len(self.local)} of the mesh's {self.count} devices. Give "

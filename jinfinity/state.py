@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from jinfinity.config import TIERS, Config
+from jinfinity.config import TIERS, Config, nvme_dirs
 from jinfinity.errors import Error
 from jinfinity.layout import Box, BoxedArray, LazyArray, extents, intersect, slices, volume, within
 from jinfinity.memory.budgets import Budgets
 from jinfinity.memory.slots import Entry, Slot
 from jinfinity.memory.snapshot import Snapshot
-from jinfinity.memory.swap import check_nvme_dir, free_bytes
+from jinfinity.memory.swap import check_nvme_dirs, free_bytes
 from jinfinity.memory.tiers import Tiers
 from jinfinity.optim.updater import Updater
 from jinfinity.peers import Peers
@@ -40,16 +40,16 @@ class State:
     Arrays are numbered: the leaves of the weights, then those of the optimizer's state.
 
     Attributes:
-        nvme_dir: Where its swap files go, if anywhere.
+        nvme_dirs: Where its swap files go, if anywhere.
         placed: The plan that the tiers are arranged for, or None while they are empty.
     """
 
     def __init__(self, config: Config, budgets: Budgets, spread: Spread, peers: Peers) -> None:
-        self.nvme_dir = None if config.nvme_dir is None else check_nvme_dir(config.nvme_dir)
+        self.nvme_dirs = check_nvme_dirs(nvme_dirs(config))
         self._budgets, self._devices, self._peers = budgets, spread.local, peers
-        self._tiers = Tiers(spread.local, self.nvme_dir, config.nvme_io)
+        self._tiers = Tiers(spread.local, self.nvme_dirs, config.nvme_io)
         self._performer = Performer(self._tiers)
-        self._runtime = Runtime(self._performer)
+        self._runtime = Runtime(self._performer, len(self.nvme_dirs))
         peers.watch(lambda: self._runtime.failure, self._runtime.fail)
         self.placed: Placed | None = None
         self._has_deferred = self._is_running = False
@@ -162,7 +162,7 @@ class State:
         }
         # The checkpoint may go to the same disk, and from every process of this host.
         saved = 2 * sum(slot.nbytes for slot in numbers)
-        disk = free_bytes(self.nvme_dir) // self._peers.count - saved if self.nvme_dir else 0
+        disk = free_bytes(self.nvme_dirs) // self._peers.count - saved
         self._note_peaks()
         self._performer.snapshot = Snapshot(
             self._tiers, numbers, {"host": self.host_room(), "nvme": disk}

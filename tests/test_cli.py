@@ -84,6 +84,7 @@ def test_only_the_demo_forces_tiers_and_keys_override_it():
     assert chosen.engine.nvme_dir == Path("a=b/swap")
     assert (chosen.engine.param_tier, chosen.engine.optimizer_tier) == ("nvme", "nvme")
     assert (chosen.engine.micro_batches, chosen.engine.host_memory) == (2, "1 GB")
+    assert settings.parse(["engine.nvme_dir=a,b"]).engine.nvme_dir == (Path("a"), Path("b"))
     assert settings.parse(["model=tiny"]).engine == jinfinity.Config()
 
 

@@ -49,6 +49,8 @@ def test_sizes(size, count):
         ("optimizer_tier", "nvme"),
         ("nvme_io", "aio"),
         ("nvme_dir", 3),
+        ("nvme_dir", ()),
+        ("nvme_dir", ("a", None)),
         ("nvme_dir", "gs://bucket/swap"),
         ("micro_batches", 0),
         ("micro_batches", 2.0),

@@ -2,6 +2,7 @@
 
 import errno
 import os
+import shutil
 import signal
 import stat
 import subprocess
@@ -17,7 +18,7 @@ from jinfinity.memory.budgets import host_limit
 from jinfinity.memory.host import allocate
 from jinfinity.memory.nvme import Nvme
 from jinfinity.memory.slots import FILE_BYTES, PAGE, Entry, pack
-from jinfinity.memory.swap import SwapDirectory
+from jinfinity.memory.swap import SwapDirectory, check_free, check_nvme_dirs
 
 
 def stored(nvme, size, fill=None):
@@ -31,7 +32,7 @@ def stored(nvme, size, fill=None):
 
 @pytest.fixture(params=["direct", "tensorstore"])
 def nvme(request, tmp_path):
-    nvme = Nvme(tmp_path, request.param)
+    nvme = Nvme([tmp_path], request.param)
     yield nvme
     nvme.close()
 
@@ -56,7 +57,7 @@ def test_short_reads_and_writes_are_continued(tmp_path, monkeypatch):
         monkeypatch.setattr(
             os, name, lambda file, xs, at, whole=whole: whole(file, [xs[0][:PAGE]], at)
         )
-    nvme = Nvme(tmp_path, "direct")
+    nvme = Nvme([tmp_path], "direct")
     slot, memory = stored(nvme, 5 * PAGE)
     nvme.read(slot, back := allocate(slot.nbytes))
     nvme.close()
@@ -69,8 +70,8 @@ def test_a_file_system_without_direct_io(tmp_path, monkeypatch):
 
     monkeypatch.setattr(os, "pwritev", refuse)
     with pytest.raises(ji.Error, match=r"refuses O_DIRECT.*nvme_io='auto'"):
-        Nvme(tmp_path, "direct")
-    nvme = Nvme(tmp_path, "auto")
+        Nvme([tmp_path], "direct")
+    nvme = Nvme([tmp_path], "auto")
     slot, memory = stored(nvme, PAGE)
     nvme.read(slot, back := allocate(slot.nbytes))
     nvme.close()
@@ -109,3 +110,22 @@ def test_a_containers_limit_counts(groups, files, tmp_path):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text + "\n")
     assert host_limit(tmp_path) == 5000
+
+
+@pytest.mark.parametrize("io", ["direct", "tensorstore"])
+def test_files_are_striped_evenly_and_can_be_set_aside(io, tmp_path):
+    disks = check_nvme_dirs(tmp_path / name for name in "abc")
+    nvme, aside = Nvme(disks, io), Nvme(disks, io)
+    slot, memory = stored(nvme, 4 * FILE_BYTES + 1)
+    assert [len(list(disk.rglob("c.*"))) for disk in disks] == [2, 2, 1]
+    aside.create(slot, beside=nvme)
+    nvme.give(slot, aside)
+    aside.read(slot, back := allocate(slot.nbytes))
+    np.testing.assert_array_equal(back, memory)
+    with pytest.raises(ji.Error, match=f"Could not read slot in nvme_dir {disks[0]}"):
+        nvme.read(slot, back)
+    with pytest.raises(ji.BudgetError, match="in each directory"):
+        check_free(disks, 2 * shutil.disk_usage(tmp_path).free)
+    nvme.close()
+    aside.close()
+    assert not list(tmp_path.glob("*/*"))

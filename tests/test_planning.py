@@ -6,10 +6,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import problems
+import pytest
 from problems import features, normal
-from reference import Problem, adamw, assert_same_run, resident, streamed
+from reference import Problem, adamw, assert_close, assert_same_run, resident, streamed, to_numpy
 
 import jinfinity as ji
+from jinfinity.planning.actions import Run
 
 GiB = 1 << 30
 
@@ -76,3 +78,19 @@ def test_auto_offloads_the_activations_that_do_not_fit(tmp_path):
     )
     assert_same_run(run, resident(problem, adamw(), 2))
     assert any(event.name.startswith("read activation") for event in run.stats.events)
+
+
+@pytest.mark.parametrize("micro_batches", [1, 2])
+def test_spare_device_memory_keeps_products_in_place_of_recomputing(micro_batches, device):
+    problem, flops = problems.mlp(layers=12, width=64, rows=16), []
+    tiers = {"param_tier": "host", "optimizer_tier": "host", "micro_batches": micro_batches}
+    for activations in ("host", "auto"):
+        config = ji.Config(device_memory=420_000, activation_tier=activations, **tiers)
+        with ji.Engine(problem.loss_fn, problem.init, adamw(), config, mesh=device.mesh) as engine:
+            engine.step(*problem.arguments(0))
+            assert_close(to_numpy(engine.params), resident(problem, adamw(), 1).params)
+            runs = (x for x in engine._state.placed.usual.actions if isinstance(x, Run))
+            flops.append(sum(run.routine.cost.flops for run in runs) / (2 * 16 * 64 * 64))
+    # Three products a layer, less the first one's for the batch.
+    assert flops[0] > flops[1] == 3 * 12 - 1
+    assert device.peak_bytes <= 420_000

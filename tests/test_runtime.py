@@ -1,20 +1,24 @@
 """Schedules are safe in any order that the scoreboard allows, and their lanes overlap."""
 
+import itertools
+import json
 import random
 import threading
 import time
 from pathlib import Path
+from xml.etree import ElementTree
 
+import jax
 import numpy as np
 import optax
 import problems
 import pytest
-from reference import adamw, to_numpy
+from reference import adamw, assert_same_bits, to_numpy
 
 import jinfinity as ji
 from jinfinity.planning.actions import Buffer, Free, Register
+from jinfinity.planning.scoreboard import Scoreboard
 from jinfinity.runtime.performer import Performer
-from jinfinity.runtime.scoreboard import Scoreboard
 
 PROBLEM = problems.mlp(layers=12, width=128)
 
@@ -153,3 +157,34 @@ def test_a_delayed_step_does_not_wait_for_the_update_to_compute(tmp_path, monkey
         monkeypatch.setattr(Performer, "perform", held_back)
         engine.step(*PROBLEM.arguments(1))
     assert set(waits) == {True}
+
+
+def test_several_disks_share_the_state_and_change_no_bit(tmp_path):
+    ends = []
+    for disks in (tmp_path, [tmp_path / "a", str(tmp_path / "b")]):
+        with engine_on_disk(disks, "delayed", "1MiB") as engine:
+            for step in range(2):
+                engine.step(*PROBLEM.arguments(step))
+            ends.append(to_numpy(engine.params))
+            sizes = [sum(x.stat().st_size for x in tmp_path.glob(f"{d}/**/c.*")) for d in "ab"]
+    assert_same_bits(*ends)
+    assert 0.4 < sizes[0] / sum(sizes) < 0.6
+
+
+def test_every_lane_is_in_the_trace_the_picture_and_the_profile(tmp_path):
+    with engine_on_disk(tmp_path, "during backward", 300_000) as engine:
+        engine.step(*PROBLEM.arguments(0))
+        with jax.profiler.trace(tmp_path / "profile"):
+            engine.step(*PROBLEM.arguments(1))
+        stats = engine.stats()
+    stats.write_trace(tmp_path / "trace.json")
+    records = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
+    spans = sorted((x["tid"], x["ts"], x["ts"] + x["dur"]) for x in records if x["ph"] == "X")
+    assert len(spans) == len(stats.events)
+    assert len({x["cat"] for x in records if x["ph"] == "X"}) == 6
+    assert all(a[0] != b[0] or a[2] <= b[1] for a, b in itertools.pairwise(spans))
+    stats.write_timeline(tmp_path / "step.svg")
+    titles = [x.text for x in ElementTree.parse(tmp_path / "step.svg").findall(".//{*}title")]
+    assert titles.count("forward 0") == titles.count("backward 0") == 1
+    (profile,) = tmp_path.rglob("*.xplane.pb")
+    assert all(name in profile.read_bytes() for name in (b"backward 0", b"read weights-0"))

@@ -43,19 +43,19 @@ class Fetched:
     """
 
     def __init__(
-        self, arrays: Sequence[StoredArray], host_room: int, nvme_dir: Path | None, peers: Peers
+        self, arrays: Sequence[StoredArray], host_room: int, nvme_dirs: Sequence[Path], peers: Peers
     ) -> None:
         self.arrays = list(arrays)
         cleanup = contextlib.ExitStack()
         self.close = weakref.finalize(self, cleanup.close)
         try:
-            peers.together("calls", lambda: self._fetch(host_room, nvme_dir, peers, cleanup))
+            peers.together("calls", lambda: self._fetch(host_room, nvme_dirs, peers, cleanup))
         except BaseException:
             self.close()
             raise
 
     def _fetch(
-        self, host_room: int, nvme_dir: Path | None, peers: Peers, cleanup: contextlib.ExitStack
+        self, host_room: int, nvme_dirs: Sequence[Path], peers: Peers, cleanup: contextlib.ExitStack
     ) -> None:
         host_room -= _reading_bytes(self.arrays, host_room)
         need = _COPIES * sum(array.nbytes for array in self.arrays)
@@ -63,9 +63,9 @@ class Fetched:
         # One of several processes cannot yet tell which shards will be its own.
         if peers.is_alone and need <= host_room:
             self._copy(ts.KvStore.open("memory://").result())
-        elif peers.is_alone and nvme_dir and need <= free_bytes(nvme_dir):
-            with folders.writing(nvme_dir):
-                swap = cleanup.enter_context(contextlib.closing(SwapDirectory(nvme_dir)))
+        elif peers.is_alone and nvme_dirs and need <= free_bytes(nvme_dirs[:1]):
+            with folders.writing(nvme_dirs[0]):
+                swap = cleanup.enter_context(contextlib.closing(SwapDirectory(nvme_dirs[0])))
                 self._copy(open_store(epath.Path(swap.path.resolve()), is_durable=False))
         else:
             read_chunks(itertools.islice(cells, peers.rank, None, peers.count), lambda *_: None)

@@ -33,13 +33,7 @@ def connect(settings: Settings) -> jax.sharding.Mesh:
                 f"Could not join the other processes through coordinator={address}: {error}\n"
                 "Give each the same coordinator=host:port and processes, and its own process_id."
             ) from error
-    count = jax.device_count() * settings.engine.micro_batches
-    if settings.batch_size % count:
-        raise Error(
-            f"batch_size={settings.batch_size} cannot be split into engine.micro_batches="
-            f"{settings.engine.micro_batches} on each of {jax.device_count()} devices. Set it to a "
-            f"multiple of {count}."
-        )
+    settings.check_batch(jax.device_count())
     return jax.sharding.Mesh(sorted(jax.devices(), key=lambda x: x.process_index), (DATA,))
 
 

@@ -34,6 +34,12 @@ def _local_path(text: str) -> Path:
     return Path(text).expanduser()
 
 
+def _local_paths(text: str) -> Path | tuple[Path, ...]:
+    if "," not in text or _local_path(text).exists():
+        return _local_path(text)
+    return tuple(_local_path(part.strip()) for part in text.strip("[]").split(",") if part.strip())
+
+
 def choice(*names: str) -> Kind:
     return Kind(str, f"one of {', '.join(names)}", names.__contains__)
 
@@ -51,7 +57,7 @@ SIZE = Kind(lambda text: parse_size(text, "it"), "a size such as 400MiB or 5GB")
 _ENGINE_KINDS = {
     ENGINE + field.name: {bool: FLAG, int: INTEGER}.get(type(field.default), TEXT)
     for field in dataclasses.fields(Config)
-} | {"engine.nvme_dir": PATH}
+} | {"engine.nvme_dir": Kind(_local_paths, "a path on a local disk, or several joined by commas")}
 
 
 def parse(assignments: Sequence[str], keys: Keys, *, has_engine: bool) -> dict[str, Any]:

@@ -11,6 +11,8 @@ from jinfinity.errors import Error
 
 _USAGE = """\
 usage: jinfinity train [key=value ...]
+       jinfinity plan [hardware=NAME] [key=value ...]
+       jinfinity probe [engine.nvme_dir=FOLDER] [out=FILE]
        jinfinity export workdir=RUN out=FOLDER [key=value ...]
        jinfinity --help | --version
 
@@ -24,6 +26,10 @@ workdir. The same command with the same workdir resumes.
   jinfinity train model=HuggingFaceTB/SmolLM2-135M data=notes.txt batch_size=2 seq_len=256 \\
       engine.nvme_dir=swap engine.device_memory=400MiB engine.host_memory=300MiB
       Fine-tunes a checkpoint on your text, within those budgets.
+
+  jinfinity plan model=llama-70b hardware=h100 batch_size=8 seq_len=4096 \\
+      engine.compute_dtype=bfloat16 engine.nvme_dir=/mnt/nvme
+      Says whether that would fit, how fast it would go, and why. It needs no weights.
 
   jinfinity export workdir=runs/first out=tuned dtype=bfloat16
       Writes the weights of the newest checkpoint as sharded safetensors.
@@ -55,7 +61,12 @@ def _run(arguments: Sequence[str]) -> int:
         print(f"jinfinity {_version()}")
         return 0
     command, *assignments = arguments
-    parsers = {"train": settings.parse, "export": settings.parse_export}
+    parsers = {
+        "train": settings.parse,
+        "plan": settings.parse_plan,
+        "probe": settings.parse_probe,
+        "export": settings.parse_export,
+    }
     if command not in parsers:
         names = " or ".join(f"jinfinity {name}" for name in parsers)
         raise Error(f"{command!r} is not a command. Run {names}, with key=value arguments.")

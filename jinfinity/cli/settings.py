@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from jinfinity.cli import keys
-from jinfinity.cli.keys import AMOUNT, COUNT, NATURAL, PATH, SIZE, TEXT, choice
+from jinfinity.cli.keys import AMOUNT, COUNT, FLAG, NATURAL, PATH, SIZE, TEXT, choice
 from jinfinity.config import Config
 from jinfinity.errors import Error
 
@@ -49,10 +49,24 @@ class Settings:
     processes: int | None = None
     process_id: int | None = None
     heartbeat_seconds: int = 60
+    trace: bool = False
+    hardware: str | None = None
+    devices: int | None = None
+
+    def check_batch(self, devices: int) -> None:
+        if self.batch_size % (count := devices * self.engine.micro_batches):
+            raise Error(
+                f"batch_size={self.batch_size} cannot be split into engine.micro_batches="
+                f"{self.engine.micro_batches} on each of {devices} devices. Set it to a "
+                f"multiple of {count}."
+            )
 
 
 _KEYS = {
-    "model": (TEXT, "A hub name, a folder or a preset (tiny, small). Without it: the demo"),
+    "model": (
+        TEXT,
+        "A hub name, a folder, or tiny, small, llama-8b, llama-70b. Without it: the demo",
+    ),
     "data": (PATH, "A UTF-8 text file. Without it: the manual that comes with Python"),
     "workdir": (PATH, "Where results go. Without it: a new folder under runs/"),
     "steps": (COUNT, "Updates to take"),
@@ -71,7 +85,21 @@ _KEYS = {
     "processes": (COUNT, "How many there are"),
     "process_id": (NATURAL, "Which one this is, from 0"),
     "heartbeat_seconds": (COUNT, "How long a dead process can go unnoticed"),
+    "trace": (FLAG, "Write trace.json for Perfetto, and timeline.svg of the last step"),
 }
+_PLAN_KEYS = {
+    "hardware": (TEXT, "dgx-2, h100, tpu-v5e, 32xdgx-2 or a probe's file. Without it: this one"),
+    "devices": (COUNT, "How many of its devices. Without it: all"),
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class ProbeSettings:
+    engine: Config
+    out: Path | None = None
+
+
+_PROBE_KEYS = {"out": (PATH, "A file for the profile, which is printed too")}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -96,12 +124,20 @@ _EXPORT_KEYS = {
 }
 
 
-def parse(assignments: Sequence[str]) -> Settings:
-    values = keys.parse(assignments, _KEYS, has_engine=True)
+def parse(assignments: Sequence[str], known: keys.Keys = _KEYS) -> Settings:
+    values = keys.parse(assignments, known, has_engine=True)
     values.setdefault("workdir", Path("runs", f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}"))
     if "model" not in values:
         values = _DEMO | {"engine.nvme_dir": values["workdir"] / DEMO_SWAP} | values
     return Settings(**keys.with_config(values))
+
+
+def parse_plan(assignments: Sequence[str]) -> Settings:
+    return parse(assignments, _KEYS | _PLAN_KEYS)
+
+
+def parse_probe(assignments: Sequence[str]) -> ProbeSettings:
+    return ProbeSettings(**keys.with_config(keys.parse(assignments, _PROBE_KEYS, has_engine=True)))
 
 
 def parse_export(assignments: Sequence[str]) -> ExportSettings:
@@ -115,6 +151,8 @@ def describe() -> str:
     """The keys, for `--help`."""
     sections = {
         "keys of train": keys.describe(_KEYS, Settings),
+        "keys of plan, beside those": keys.describe(_PLAN_KEYS, Settings),
+        "keys of probe, beside engine.nvme_dir": keys.describe(_PROBE_KEYS, ProbeSettings),
         "keys of export": keys.describe(_EXPORT_KEYS, ExportSettings),
         "engine keys (sizes look like 400MiB or 1.5GB)": keys.describe_engine(),
     }

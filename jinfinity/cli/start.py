@@ -36,7 +36,8 @@ class Start:
         return nnx.state(pretrained.load_weights(self.outline, self.source))
 
 
-def find_start(settings: Settings) -> Start:
+def find_outline(settings: Settings) -> tuple[sources.Source | None, Options, CausalLM]:
+    """It needs only the model's configuration."""
     name = settings.model
     if name in presets.PRESETS and not Path(name, sources.CONFIG_FILE).exists():
         source, options = None, Options(presets.PRESETS[name], f"the preset {name}")
@@ -49,12 +50,17 @@ def find_start(settings: Settings) -> Start:
             f"seq_len={settings.seq_len} is beyond the context of {name}. "
             f"Set seq_len to {outline.context_length} or less."
         )
+    return source, options, outline
+
+
+def find_start(settings: Settings) -> Start:
+    source, options, outline = find_outline(settings)
     if source is None:
         return Start(options, outline, presets.byte_tokenizer(), None)
     if source.find(export.TOKENIZER_FILE) is None:
         raise Error(
-            f"{name} has no {export.TOKENIZER_FILE}. Save the model's tokenizer beside its "
-            "weights, with transformers' AutoTokenizer.save_pretrained."
+            f"{settings.model} has no {export.TOKENIZER_FILE}. Save the model's tokenizer beside "
+            "its weights, with transformers' AutoTokenizer.save_pretrained."
         )
     return Start(options, outline, export.read_companions(source), source)
 

@@ -9,14 +9,13 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
-import optax
 from flax import nnx
 
 import jinfinity
 from jinfinity.checkpoint import folders
 from jinfinity.cli import cluster, data, text
 from jinfinity.cli.keeper import Keeper, require_room
+from jinfinity.cli.objective import loss_of, optimizer_of
 from jinfinity.cli.progress import describe_use, show_progress
 from jinfinity.cli.runs import Run, choose_run
 from jinfinity.cli.settings import Settings
@@ -50,9 +49,6 @@ def run(settings: Settings) -> int:
                 require_room(folder, 12 * parameters, workdir.path, 4 * parameters)
         _introduce(settings, start, parameters, sequences.token_count, workdir, note)
 
-        def loss_fn(params: Any, batch: jax.Array) -> jax.Array:
-            return nnx.merge(graphdef, params).loss(batch)
-
         def begin() -> None:
             """Once a step has gone through, so that a command that is refused changes nothing."""
             if chosen:
@@ -62,7 +58,7 @@ def run(settings: Settings) -> int:
                     chosen.record({**start.companions, CONFIG_FILE: config})
 
         batches = data.batches(sequences, settings.batch_size, settings.seed)
-        optimizer = _optimizer(settings)
+        loss_fn, optimizer = loss_of(graphdef), optimizer_of(settings)
         with jinfinity.Engine(loss_fn, params, optimizer, settings.engine, mesh=mesh) as engine:
             if folder is not None and is_resumed:
                 _resume(engine, folder, settings.steps)
@@ -71,7 +67,10 @@ def run(settings: Settings) -> int:
                 signal = _take_steps(engine, batches, settings, workdir, signals, keeper, begin)
                 keeper.save()
                 keeper.finish()
-                print(describe_use(engine.stats()))
+                print(describe_use(stats := engine.stats()))
+                if settings.trace:
+                    stats.write_trace(workdir.path / "trace.json")
+                    stats.write_timeline(workdir.path / "timeline.svg")
                 _write_weights(engine, start, workdir)
                 if keeper.failure:
                     raise keeper.failure
@@ -128,21 +127,6 @@ def _write_weights(engine: jinfinity.Engine, start: Start, workdir: Workdir) -> 
         export.write_folder(folder, trained, start.options, start.companions, replaces=True)
     where = "through process 0" if jax.process_index() else f"to {folder}"
     print(f"Wrote the weights after step {engine.step_count} {where}", flush=True)
-
-
-def _optimizer(settings: Settings) -> optax.GradientTransformation:
-    def warm_up(count: jax.Array) -> jax.Array:
-        done = (count + 1).astype(jnp.float32) / settings.warmup_steps
-        return settings.learning_rate * jnp.minimum(done, 1)
-
-    adamw = optax.adamw(
-        warm_up if settings.warmup_steps else settings.learning_rate,
-        weight_decay=settings.weight_decay,
-        mask=lambda params: jax.tree.map(lambda leaf: leaf.ndim > 1, params),
-    )
-    if not settings.clip_norm:
-        return adamw
-    return optax.chain(optax.clip_by_global_norm(settings.clip_norm), adamw)
 
 
 def _tokenize(settings: Settings, start: Start, workdir: Workdir) -> tuple[data.Sequences, int]:

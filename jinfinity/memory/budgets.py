@@ -17,28 +17,40 @@ class Budgets(NamedTuple):
 
 
 def budgets(config: Config, devices: Sequence[Any], neighbours: int = 1) -> Budgets:
-    """What is detected leaves room for the runtime, the data loader and the system.
+    """Those of this machine.
 
     Args:
         devices: Those of this process.
         neighbours: The processes on this host, this one included.
     """
     platform = devices[0].platform
-    if config.device_memory is not None:
-        device_memory = parse_size(config.device_memory, "device_memory")
-    elif platform == "cpu":
-        device_memory = host_limit() * 35 // 100 // (neighbours * len(devices))
-    elif limit := min((x.memory_stats() or {}).get("bytes_limit", 0) for x in devices):
-        device_memory = limit * 90 // 100
-    else:
-        raise Error(f"{devices[0]} does not report its memory. Set device_memory.")
-    return Budgets(device_memory, host_budget(config, platform, neighbours))
+    limit = 0 if config.device_memory else device_limit(devices, neighbours)
+    return budgets_within(config, platform, Budgets(limit, host_limit() // neighbours))
 
 
-def host_budget(config: Config, platform: str, neighbours: int = 1) -> int:
-    if config.host_memory is not None:
-        return parse_size(config.host_memory, "host_memory")
-    return host_limit() * (35 if platform == "cpu" else 70) // 100 // neighbours
+def budgets_within(config: Config, platform: str, limits: Budgets) -> Budgets:
+    """What is not configured leaves room for the runtime, the data loader and the system."""
+    shares = (35, 35) if platform == "cpu" else (90, 70)
+    return Budgets(
+        *(
+            limit * share // 100
+            if (size := getattr(config, name)) is None
+            else parse_size(size, name)
+            for name, limit, share in zip(Budgets._fields, limits, shares, strict=True)
+        )
+    )
+
+
+def host_budget(config: Config, platform: str) -> int:
+    return budgets_within(config, platform, Budgets(0, host_limit())).host_memory
+
+
+def device_limit(devices: Sequence[Any], neighbours: int = 1) -> int:
+    if devices[0].platform == "cpu":
+        return host_limit() // (neighbours * len(devices))
+    if limit := min((x.memory_stats() or {}).get("bytes_limit", 0) for x in devices):
+        return int(limit)
+    raise Error(f"{devices[0]} does not report its memory. Set device_memory.")
 
 
 def host_limit(root: Path = Path("/")) -> int:

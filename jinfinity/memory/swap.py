@@ -5,6 +5,8 @@ import fcntl
 import os
 import shutil
 import tempfile
+from collections import Counter
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from jinfinity.errors import BudgetError, Error
@@ -14,8 +16,12 @@ _SWAP = "jinfinity-swap-"
 _LOCK = "jinfinity.lock"
 
 
-def check_nvme_dir(nvme_dir: str | os.PathLike[str]) -> Path:
-    """Creates `nvme_dir` if its parent exists, and proves that it can be written."""
+def check_nvme_dirs(nvme_dirs: Iterable[str | os.PathLike[str]]) -> tuple[Path, ...]:
+    """Creates each if its parent exists, and proves that it can be written."""
+    return tuple(map(_check, nvme_dirs))
+
+
+def _check(nvme_dir: str | os.PathLike[str]) -> Path:
     path = Path(nvme_dir).expanduser().absolute()
     try:
         path.mkdir(exist_ok=True)
@@ -32,25 +38,37 @@ def check_nvme_dir(nvme_dir: str | os.PathLike[str]) -> Path:
     return path
 
 
-def free_bytes(nvme_dir: Path) -> int:
-    """The room on its disk, once the swap files of dead processes are gone."""
-    reclaim(nvme_dir, _SWAP)
-    try:
-        return shutil.disk_usage(nvme_dir).free
-    except OSError as error:
-        raise Error(
-            f"nvme_dir {nvme_dir} cannot be reached: {error.strerror}. Create or mount it again."
-        ) from error
+def free_bytes(nvme_dirs: Sequence[Path]) -> int:
+    """The room for files that are spread evenly, once those of dead processes are gone."""
+    return len(nvme_dirs) * min(_shares(nvme_dirs), default=(0, None))[0]
 
 
-def check_free(nvme_dir: Path, need: int, reusable: int = 0) -> None:
-    """Raises unless the disk has room for `need` bytes in place of `reusable` ones."""
-    if need > (room := free_bytes(nvme_dir) + reusable):
+def check_free(nvme_dirs: Sequence[Path], need: int, reusable: int = 0) -> None:
+    """Raises unless the disks have room for `need` bytes in place of `reusable` ones."""
+    share, fullest = min(_shares(nvme_dirs))
+    need, room = -(-need // len(nvme_dirs)), share + reusable // len(nvme_dirs)
+    if need > room:
+        each = " in each directory" * (len(nvme_dirs) > 1)
         raise BudgetError(
-            f"The swap files need {format_size(need)}, but the disk of nvme_dir "
-            f"{nvme_dir} has {format_size(room)} free. Free {format_size(need - room)} "
+            f"The swap files need {format_size(need)}{each}, but the disk of nvme_dir "
+            f"{fullest} has {format_size(room)} free. Free {format_size(need - room)} "
             "there, set nvme_dir to a larger disk, or raise host_memory."
         )
+
+
+def _shares(nvme_dirs: Sequence[Path]) -> list[tuple[int, Path]]:
+    """Each directory's part of its disk's free bytes."""
+    found = []
+    for path in nvme_dirs:
+        reclaim(path, _SWAP)
+        try:
+            found.append((shutil.disk_usage(path).free, path.stat().st_dev, path))
+        except OSError as error:
+            raise Error(
+                f"nvme_dir {path} cannot be reached: {error.strerror}. Create or mount it again."
+            ) from error
+    counts = Counter(disk for _, disk, _ in found)
+    return [(free // counts[disk], path) for free, disk, path in found]
 
 
 class SwapDirectory:

@@ -23,7 +23,7 @@ Source = Callable[[Entry, Box], Any]
 class Tiers:
     """The three tiers. Nothing may run while slots are arranged, filled, read or cleared."""
 
-    def __init__(self, devices: Sequence[Any], nvme_dir: Path | None, nvme_io: str) -> None:
+    def __init__(self, devices: Sequence[Any], nvme_dirs: Sequence[Path], nvme_io: str) -> None:
         self.links = Links(devices)
         self.tiers: dict[Slot, Tier] = {}
         self.arrays: dict[Slot, list[Any]] = {}
@@ -31,14 +31,14 @@ class Tiers:
         self.pool = allocate(0)
         self._memory: dict[Slot, np.ndarray] = {}
         self._arrived: list[Slot] = []
-        self._nvme_dir, self._nvme_io = nvme_dir, nvme_io
+        self._nvme_dirs, self._nvme_io = nvme_dirs, nvme_io
         self._nvme: Nvme | None = None
 
     @property
     def nvme(self) -> Nvme:
         if self._nvme is None:
-            assert self._nvme_dir is not None, "a plan uses the disk only if there is one"
-            self._nvme = Nvme(self._nvme_dir, self._nvme_io)
+            assert self._nvme_dirs, "a plan uses the disk only if there is one"
+            self._nvme = Nvme(self._nvme_dirs, self._nvme_io)
         return self._nvme
 
     def memory(self, slot: Slot) -> np.ndarray:
@@ -46,8 +46,8 @@ class Tiers:
         return self._memory[slot]
 
     def check_disk(self, wanted: Mapping[Slot, Tier]) -> None:
-        if self._nvme_dir and (need := stored_bytes(wanted, "nvme")):
-            check_free(self._nvme_dir, need, stored_bytes(self.tiers, "nvme"))
+        if self._nvme_dirs and (need := stored_bytes(wanted, "nvme")):
+            check_free(self._nvme_dirs, need, stored_bytes(self.tiers, "nvme"))
 
     def arrange(self, wanted: Mapping[Slot, Tier], pool_bytes: int) -> None:
         """Drops, moves and creates slots until they are as `wanted`. New ones hold nothing yet."""
@@ -119,7 +119,7 @@ class Tiers:
 
     def sibling(self) -> "Tiers":
         """Empty tiers on the same devices and disk."""
-        return Tiers(self.links.devices, self._nvme_dir, self._nvme_io)
+        return Tiers(self.links.devices, self._nvme_dirs, self._nvme_io)
 
     def take(self, slot: Slot, other: "Tiers", tier: Tier) -> bool:
         """Keeps the contents of a slot that a sibling is about to overwrite whole, if it can."""

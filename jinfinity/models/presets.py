@@ -7,6 +7,16 @@ from jinfinity.models.export import TOKENIZER_FILE
 
 _COMMON = {"vocab_size": 256, "bos_token_id": None, "eos_token_id": None}
 
+_LLAMA_3 = {
+    "model_type": "llama",
+    "architectures": ["LlamaForCausalLM"],
+    "num_key_value_heads": 8,
+    "max_position_embeddings": 8192,
+    "rope_theta": 500_000,
+    **_COMMON,
+    "vocab_size": 128_256,
+}
+
 PRESETS: dict[str, dict[str, Any]] = {
     "tiny": {
         "model_type": "llama",
@@ -31,6 +41,20 @@ PRESETS: dict[str, dict[str, Any]] = {
         "embd_pdrop": 0.0,
         "resid_pdrop": 0.0,
         **_COMMON,
+    },
+    "llama-8b": {
+        "hidden_size": 4096,
+        "intermediate_size": 14_336,
+        "num_hidden_layers": 32,
+        "num_attention_heads": 32,
+        **_LLAMA_3,
+    },
+    "llama-70b": {
+        "hidden_size": 8192,
+        "intermediate_size": 28_672,
+        "num_hidden_layers": 80,
+        "num_attention_heads": 64,
+        **_LLAMA_3,
     },
 }
 

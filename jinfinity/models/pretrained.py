@@ -2,6 +2,7 @@
 
 import json
 import os
+import types
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
@@ -66,6 +67,10 @@ def parse_options(text: bytes, model: str) -> Options:
 
 def build(options: Options, seed: int) -> CausalLM:
     """The model that `options` describes, with random weights."""
+    return _build(options, nnx.Rngs(seed))
+
+
+def _build(options: Options, rngs: Any) -> CausalLM:
     if options.get("model_type") is None:
         raise options.invalid("model_type", " or ".join(map(repr, _ARCHITECTURES)))
     model, configure = _ARCHITECTURES[options.choice("model_type", *_ARCHITECTURES)]
@@ -73,12 +78,14 @@ def build(options: Options, seed: int) -> CausalLM:
     for key in ("quantization_config", "pruned_heads", "auto_map"):
         if options.get(key):
             options.choice(key, None)
-    return model(configure(options), rngs=nnx.Rngs(seed))
+    return model(configure(options), rngs=rngs)
 
 
 def outline(options: Options) -> CausalLM:
     """The same model with only the shapes of its weights."""
-    return nnx.eval_shape(lambda: build(options, seed=0))
+    # Tracing nnx.Rngs takes time quadratic in the number of keys.
+    one_key = types.SimpleNamespace(params=lambda: jax.random.key(0))
+    return nnx.eval_shape(lambda: _build(options, one_key))
 
 
 def named_leaves(params: Any) -> dict[str, Any]:

@@ -36,7 +36,7 @@ class Restored:
         self.checkpoint, self.notes, self._shelves = checkpoint, checkpoint.notes, shelves
         self._items = {item: checkpoint.nodes(item) for item in self.notes["items"]}
         stored = [x for nodes in self._items.values() for x in trees.leaves(nodes).values()]
-        self._fetched = Fetched(stored, shelves.room, shelves.nvme_dir, peers)
+        self._fetched = Fetched(stored, shelves.room, shelves.nvme_dirs, peers)
         self._near = dict(zip(stored, self._fetched.arrays, strict=True))
         state = list(trees.leaves(self._items[STATE]).values())
         self.shared = [self._near[state[index]][...] for index in self.notes["shared"]]

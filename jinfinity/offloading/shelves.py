@@ -8,13 +8,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from jinfinity.config import Config
+from jinfinity.config import Config, nvme_dirs
 from jinfinity.errors import BudgetError
 from jinfinity.layout import Window
 from jinfinity.memory.host import allocate
 from jinfinity.memory.nvme import Nvme
 from jinfinity.memory.slots import FILE_BYTES, PAGE, Entry, Slot, pack, round_up
-from jinfinity.memory.swap import check_free, check_nvme_dir
+from jinfinity.memory.swap import check_free, check_nvme_dirs
 from jinfinity.sizes import format_size
 
 # One can read, one work and one write.
@@ -44,8 +44,8 @@ class Shelves:
 
     def __init__(self, config: Config, host_memory: int) -> None:
         self._config, self._budget = config, host_memory
-        self.nvme_dir = None if config.nvme_dir is None else check_nvme_dir(config.nvme_dir)
-        self._has_disk = self.nvme_dir is not None and config.optimizer_tier != "host"
+        self.nvme_dirs = check_nvme_dirs(nvme_dirs(config))
+        self._has_disk = bool(self.nvme_dirs) and config.optimizer_tier != "host"
         self.part_bytes = min(round_up(host_memory // 64 + 1, PAGE), FILE_BYTES)
         # A visitor may take one part of its own.
         buffers = _WORKERS * (_MOST_COLUMNS + 1) if self._has_disk else 1
@@ -77,9 +77,9 @@ class Shelves:
                 f"The offloaded optimizer needs {format_size(need)} on the host, but host_memory "
                 f"is {format_size(self._budget)}. {', or '.join(ways)}."
             )
-        if is_new and self._has_disk and self.nvme_dir:
+        if is_new and self._has_disk:
             room = self.room if self._config.optimizer_tier == "auto" else 0
-            check_free(self.nvme_dir, nbytes - room)
+            check_free(self.nvme_dirs, nbytes - room)
 
     def add(self, row_bytes: Sequence[int], columns: int, transit_bytes: int) -> Table:
         """A new table. It leaves `transit_bytes` of the host free."""
@@ -156,9 +156,8 @@ class Shelves:
         return slot
 
     def _add_on_disk(self, slot: Slot) -> None:
-        assert self.nvme_dir is not None
         if self._nvme is None:
-            self._nvme = Nvme(self.nvme_dir, self._config.nvme_io)
+            self._nvme = Nvme(self.nvme_dirs, self._config.nvme_io)
             for _ in range(_WORKERS):
                 self._buffers.put(allocate(_MOST_COLUMNS * self.part_bytes))
         self._nvme.create(slot)

@@ -166,11 +166,15 @@ class Keep(Collect):
 
 @dataclass(frozen=True, eq=False)
 class Run(Action):
+    """On a mesh, `gathered` and `scattered` are the whole bytes of weights and of gradients."""
+
     lane = "compute"
     label: str
     routine: Routine
     inputs: tuple[Ref, ...]
     outputs: tuple[Register, ...]
+    gathered: int = 0
+    scattered: int = 0
 
     @property
     def reads(self) -> Sequence[Hashable]:

@@ -4,7 +4,9 @@ The first cut is optimistic. Its distinct stages are compiled, XLA says what the
 the limits shrink until the plan fits or nothing more can be gained.
 """
 
+import bisect
 import contextlib
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -12,10 +14,12 @@ from jax.sharding import Sharding
 
 from jinfinity.config import Config
 from jinfinity.errors import BudgetError
+from jinfinity.hardware import typical
 from jinfinity.memory.budgets import Budgets
 from jinfinity.planning.chunks import Division, Layout, Training, lay_out
 from jinfinity.planning.misses import Miss, diagnose, explain, finer_tiles_may_help
-from jinfinity.planning.placement import Placed, ShortfallError, place
+from jinfinity.planning.placement import Placed, ShortfallError, fastest, is_free, place
+from jinfinity.planning.simulation import COMPUTE
 from jinfinity.planning.work import Placement, Work
 from jinfinity.program import stages
 from jinfinity.program.calls import Program
@@ -63,11 +67,13 @@ class Request:
 class Fitter:
     """Fits one request, and remembers what it has tried."""
 
-    def __init__(self, request: Request, config: Config, routines: Routines) -> None:
+    def __init__(self, request: Request, config: Config, routines: Routines, platform: str) -> None:
         self._request, self._config, self._routines = request, config, routines
+        self._hardware = typical(platform)
         self._models: dict[int, Windowed] = {}
         self._programs: dict[object, Program] = {}
         self._works: dict[int, Work] = {}
+        self._limits: dict[int, tuple[int, int]] = {}
         self._floats = frozenset(i for i, leaf in enumerate(request.leaves) if leaf.is_inexact)
         self._weight_bytes = weights = sum(value.nbytes for value in request.leaves)
         # Finer windows than this would cost far more to plan and run than they could save.
@@ -88,7 +94,8 @@ class Fitter:
         """
         outcome = first = self._attempt(budgets, training)
         if isinstance(first, Placed):
-            return first
+            may_keep = training and self._config.activation_tier in ("auto", "device")
+            return self._with_residuals(first, budgets, training) if may_keep else first
         enough = budgets
         while isinstance(outcome, Miss):
             setting, need = outcome.shortfall.setting, outcome.shortfall.need
@@ -108,7 +115,7 @@ class Fitter:
         while True:
             work = self._work(limit, bulk_limit, training)
             try:
-                return place(work, budgets, self._config, self._request.placement)
+                return self._place(work, budgets)
             except ShortfallError as shortfall:
                 miss = diagnose(shortfall, work, limit)
             setting, need, stage = miss.shortfall.setting, miss.shortfall.need, miss.stage
@@ -122,12 +129,45 @@ class Fitter:
             else:
                 return closest[setting]
 
-    def _work(self, limit: int, bulk_limit: int, training: Training | None) -> Work:
+    def _place(self, work: Work, budgets: Budgets) -> Placed:
+        return place(work, budgets, self._config, self._request.placement, self._hardware)
+
+    def _with_residuals(self, plain: Placed, budgets: Budgets, training: Training | None) -> Placed:
+        """Lets as many stages keep their products as the device has room for.
+
+        They may push state off it, if that is faster.
+        """
+        program, config = plain.work.program, self._config
+        limits, spare = self._limits[id(program)], budgets.device_memory - plain.working_bytes
+        if len(program.stages) < 2 or _offloads(plain):
+            return plain
+        shards = self._routines.spread.count
+        sizes = [config.micro_batches * x.product_bytes // shards for x in program.stages[-2::-1]]
+        # One more is on its way to the backward pass.
+        needs = [total + max(sizes) for total in itertools.accumulate(sizes)]
+        if is_free(config):
+            displaces = plain.placement.on_device != frozenset(plain.work.layout.chunks)
+            displaces = displaces and plain.forecast(self._hardware).bottleneck == COMPUTE
+        else:
+            displaces = "device" not in (config.param_tier, config.optimizer_tier)
+        keeping = bisect.bisect(needs, spare - (0 if displaces else plain.stored("device")))
+        # The estimate misses what else a stage then saves, and each attempt means compiling.
+        for count in (x for x in (keeping, keeping // 2) if any(sizes[:x])):
+            with contextlib.suppress(ShortfallError):
+                placed = self._place(self._work(*limits, training, count), budgets)
+                if not _offloads(placed):
+                    return fastest([placed, plain], self._hardware) if is_free(config) else placed
+        return plain
+
+    def _work(
+        self, limit: int, bulk_limit: int, training: Training | None, keeping: int = 0
+    ) -> Work:
         request, trainable = self._request, None
         if training:
             updates = training.optimizer.leaves
             trainable = frozenset(leaf for leaf in self._floats if updates[leaf].reads_gradient)
-        program = self._program(limit, bulk_limit, trainable)
+        program = self._program(limit, bulk_limit, trainable, keeping)
+        self._limits[id(program)] = limit, bulk_limit
         if id(program) not in self._works:
             # Each process stores only its share of a chunk.
             size = min(limit // 2, _CHUNK_BYTES * len(self._routines.spread.processes))
@@ -137,20 +177,22 @@ class Fitter:
             self._works[id(program)] = Work(program, layout, training, self._routines)
         return self._works[id(program)]
 
-    def _program(self, limit: int, bulk_limit: int, trainable: frozenset[int] | None) -> Program:
+    def _program(
+        self, limit: int, bulk_limit: int, trainable: frozenset[int] | None, keeping: int = 0
+    ) -> Program:
         request, routines, count = self._request, self._routines, self._config.micro_batches
         if limit not in self._models:
             grids = request.layout.grids if request.layout else None
             self._models[limit] = windowed(request.model, len(request.names), limit, grids)
         model = self._models[limit]
         cuts = cut(model, limit, bulk_limit)
-        key = (limit, trainable, *(len(stage.ops) for stage in cuts))
+        key = (limit, trainable, keeping, *(len(stage.ops) for stage in cuts))
         if key not in self._programs:
             forms, is_spread = request.division.forms, routines.spread.count > 1
             if trainable is None:
                 program = stages.forward(model, cuts, routines)
             else:
-                program = stages.differentiated(model, cuts, routines, trainable)
+                program = stages.differentiated(model, cuts, routines, trainable, keeping)
                 if is_spread:
                     program = scattered(program, forms, routines)
                 if count > 1:
@@ -159,3 +201,7 @@ class Fitter:
                 program = sharded(program, request.shardings, forms, routines)
             self._programs[key] = program
         return self._programs[key]
+
+
+def _offloads(placed: Placed) -> bool:
+    return any(slot in placed.placement.tiers for slot in placed.work.activations.values())

@@ -1,26 +1,28 @@
 """Decides the tier of every slot from the budgets.
 
 The device first gets what the schedule cannot do without. What is left goes to room for transfers
-to run ahead, then to activations, then to whole chunks. The host likewise gets its pool, and then
-activations, weights and optimizer state. The rest goes to disk.
+to run ahead, then to activations, and then to whole chunks or to weights alone, whichever is
+predicted to be faster. The host likewise gets its pool, and then activations, weights and optimizer
+state, which is the order of the disk traffic that a byte saves. The rest goes to disk.
 """
 
 import contextlib
 import hashlib
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import cast
 
 import numpy as np
 
 from jinfinity.config import Config, Tier
+from jinfinity.hardware import Hardware
 from jinfinity.memory.budgets import Budgets
-from jinfinity.memory.device import has_link
 from jinfinity.memory.slots import PAGE, Slot, round_up, stored_bytes
 from jinfinity.planning.actions import Get, Optimize, Run, Schedule
 from jinfinity.planning.chunks import Chunk
 from jinfinity.planning.ring import PoolTooSmallError
 from jinfinity.planning.scheduling import Scheduled, Variant, schedule, variants
+from jinfinity.planning.simulation import Forecast, forecast
 from jinfinity.planning.work import Placement, Work
 from jinfinity.program.routines import start_compiling
 
@@ -46,6 +48,7 @@ class Placed:
     pool_bytes: int
     scratch_bytes: int
     schedules: dict[Variant, Schedule]
+    _forecasts: dict[Hardware, Forecast] = field(default_factory=dict)
 
     def stored(self, tier: Tier) -> int:
         return stored_bytes(self.placement.tiers, tier)
@@ -53,6 +56,18 @@ class Placed:
     @property
     def host_bytes(self) -> int:
         return self.stored("host") + self.pool_bytes + self.scratch_bytes
+
+    @property
+    def usual(self) -> Schedule:
+        """The schedule of all steps but the first few."""
+        return self.schedules[variants(self.work)[-1]]
+
+    def forecast(self, hardware: Hardware) -> Forecast:
+        if hardware not in self._forecasts:
+            self._forecasts[hardware] = forecast(
+                self.work, self.usual, self.working_bytes, hardware
+            )
+        return self._forecasts[hardware]
 
     def fingerprint(self) -> str:
         """The same in every process that has made the same plan."""
@@ -74,19 +89,39 @@ class ShortfallError(Exception):
         self.setting, self.need, self.fixed, self.position = setting, need, fixed, position
 
 
-def place(work: Work, budgets: Budgets, config: Config, current: Placement | None) -> Placed:
+def place(
+    work: Work, budgets: Budgets, config: Config, current: Placement | None, hardware: Hardware
+) -> Placed:
     """Places `work`. A forward pass leaves the state as it `current`ly is, if it can."""
-    placer = _Placer(work, budgets, config)
+    placer = _Placer(work, budgets, config, hardware)
     with contextlib.suppress(ShortfallError):
         return placer.place(runs_ahead=True, current=current) if current else placer.resident()
-    with contextlib.suppress(ShortfallError):
-        return placer.place(runs_ahead=True)
-    return placer.place(runs_ahead=False)
+    try:
+        choices = [placer.place(runs_ahead=True)]
+    except ShortfallError:
+        return placer.place(runs_ahead=False)
+    if work.optimizer and is_free(config):
+        with contextlib.suppress(ShortfallError):
+            choices.append(placer.place(runs_ahead=True, weights_first=True))
+    return fastest(choices, hardware)
+
+
+def is_free(config: Config) -> bool:
+    """Whether predictions may choose. Forcing the host or the disk must change no bit."""
+    return config.param_tier == config.optimizer_tier == "auto"
+
+
+def fastest(choices: Sequence[Placed], hardware: Hardware) -> Placed:
+    """The first, unless a later one is clearly faster."""
+    if len(choices) == 1:
+        return choices[0]
+    times = [placed.forecast(hardware).seconds for placed in choices]
+    return next(x for x, time in zip(choices, times, strict=True) if time <= 1.01 * min(times))
 
 
 class _Placer:
-    def __init__(self, work: Work, budgets: Budgets, config: Config) -> None:
-        self._work, self._budgets, self._config = work, budgets, config
+    def __init__(self, work: Work, budgets: Budgets, config: Config, hardware: Hardware) -> None:
+        self._work, self._budgets, self._config, self._hardware = work, budgets, config, hardware
         self._chunks = work.layout.chunks
         # In the order in which they deserve the host.
         self._settings: dict[Slot, str] = {}
@@ -107,7 +142,9 @@ class _Placer:
             raise ShortfallError("device_memory", stored, stored)
         return self._finish(draft)
 
-    def place(self, *, runs_ahead: bool, current: Placement | None = None) -> Placed:
+    def place(
+        self, *, runs_ahead: bool, current: Placement | None = None, weights_first: bool = False
+    ) -> Placed:
         settings = dict(self._settings)
         if current:
             settings |= {slot: current.tiers[slot] for slot in self._work.layout.slots()}
@@ -129,6 +166,9 @@ class _Placer:
 
         resident, transient = set[Chunk](), 0
         room -= int(use.max())
+        for slot in map(self._work.served, self._chunks) if weights_first else ():
+            if slot.resting <= room:
+                settings[slot], room = "device", room - slot.resting
         for group in () if current else dict.fromkeys(self._work.layout.groups.values()):
             slots = [slot for chunk in group for slot in self._busy_slots(chunk)]
             size = sum(slot.resting for slot in slots if settings[slot] == "auto")
@@ -179,7 +219,7 @@ class _Placer:
 
         passes = (x for x in trials[0].schedule.actions if isinstance(x, Optimize))
         scratch = max((x.scratch() for x in passes if not x.on_device), default=0)
-        if has_link(self._work.spread.local[0]):
+        if self._hardware.platform != "cpu":
             # What leaves the devices passes through XLA's pinned pool, which grows by doubling.
             leaving = (x.slot for x in trials[0].schedule.actions if isinstance(x, Get))
             scratch += 2 * max((slot.nbytes for slot in leaving), default=0)

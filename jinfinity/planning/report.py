@@ -1,16 +1,19 @@
 """A plan as users see it."""
 
+import functools
+import math
 import re
 import textwrap
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from jinfinity.config import TIERS
+from jinfinity.hardware import Hardware
 from jinfinity.memory.budgets import Budgets
-from jinfinity.planning import actions as act
 from jinfinity.planning.placement import Placed
-from jinfinity.planning.scheduling import variants
+from jinfinity.planning.simulation import COMPUTE, traffic
 from jinfinity.sizes import format_size
 
 _LABELS = {
@@ -23,6 +26,12 @@ _LABELS = {
 }
 
 
+class _Prediction(NamedTuple):
+    seconds: float
+    bottleneck: str
+    text: str
+
+
 @dataclass(frozen=True)
 class Plan:
     """What an engine would do. Print it for the details.
@@ -31,18 +40,38 @@ class Plan:
         device_bytes: The most that a step holds on each device.
         host_bytes: For each process: what is stored on the host, and the buffers.
         nvme_bytes: The size of each process's swap files.
+        nvme_read_bytes: For each process and step, like `nvme_written_bytes`.
     """
 
     device_bytes: int
     host_bytes: int
     nvme_bytes: int
+    nvme_read_bytes: int
+    nvme_written_bytes: int
     _details: str = field(repr=False)
+    _predict: Callable[[], _Prediction] = field(repr=False, compare=False)
+
+    @property
+    def step_seconds(self) -> float:
+        """A prediction. Without `hardware`, the first one measures this machine for a moment."""
+        return self._predict().seconds
+
+    @property
+    def bottleneck(self) -> str:
+        """The part of the machine that is busy for longest."""
+        return self._predict().bottleneck
 
     def __str__(self) -> str:
-        return self._details
+        return f"{self._details}\n{self._predict().text}"
 
 
-def report(placed: Placed, budgets: Budgets, names: Sequence[str]) -> Plan:
+def report(
+    placed: Placed,
+    budgets: Budgets,
+    names: Sequence[str],
+    batch_size: int,
+    hardware: Callable[[], Hardware],
+) -> Plan:
     work = placed.work
     table = {label: [0] * len(TIERS) for label in _LABELS.values()}
     for slot, tier in placed.placement.tiers.items():
@@ -52,9 +81,8 @@ def report(placed: Placed, budgets: Budgets, names: Sequence[str]) -> Plan:
     totals = table["total"] = [sum(column) for column in zip(*table.values(), strict=True)]
     table["budget"] = list(budgets)
 
-    actions = placed.schedules[variants(work)[-1]].actions
-    read = sum(x.source.nbytes for x in actions if isinstance(x, act.Read))
-    written = sum(x.target.nbytes for x in actions if isinstance(x, act.Write))
+    moved = traffic(placed.usual)
+    read, written, up, down = (moved[lane] for lane in ("read", "write", "put", "get"))
     when = "ahead of the next forward" if work.last_pass else "during backward"
     when = "during the next step" if work.is_delayed else when
     if work.last_pass > 1:
@@ -66,13 +94,35 @@ def report(placed: Placed, budgets: Budgets, names: Sequence[str]) -> Plan:
             for label, row in table.items()
             if any(row)
         ),
-        f"stages: {len(work.program.stages)} ({work.program.distinct_stages} distinct)",
+        f"stages: {len(work.program.stages)} ({work.program.distinct_stages} distinct), of which "
+        f"{work.program.keeping} keep their products for the backward pass",
         f"updates: {when}",
+        f"each device's link a step: {format_size(up)} up, {format_size(down)} down",
         f"disk traffic a step: {format_size(read)} read, {format_size(written)} written",
         *(_listed(kernel, leaves) for kernel, leaves in _kernels(placed, names).items()),
     ]
     device_bytes, host_bytes, nvme_bytes = totals
-    return Plan(device_bytes, host_bytes, nvme_bytes, "\n".join(lines))
+    predict = functools.cache(lambda: _predict(placed, batch_size, written, hardware()))
+    return Plan(device_bytes, host_bytes, nvme_bytes, read, written, "\n".join(lines), predict)
+
+
+def _predict(placed: Placed, batch_size: int, written: int, hardware: Hardware) -> _Prediction:
+    forecast, spread = placed.forecast(hardware), placed.work.spread
+    busy = dict(sorted(forecast.busy.items(), key=lambda item: -item[1]))
+    bottleneck, slowest = forecast.bottleneck, next((x for x in busy if x != COMPUTE), COMPUTE)
+    lines = [
+        f"simulated on: {hardware.name}, {len(spread.processes)} x {len(spread.local)} devices",
+        f"step time: {forecast.seconds:.3g} s, bound by {bottleneck}",
+        "busy: " + ", ".join(f"{part} {seconds:.3g} s" for part, seconds in busy.items()),
+    ]
+    if written:
+        lines.append(f"SSD writes a day: {format_size(int(written * 86400 / forecast.seconds))}")
+    if batch_size and forecast.arithmetic and slowest != COMPUTE:
+        # Only arithmetic is taken to grow with the batch.
+        factor = 1 + (busy[slowest] - busy[COMPUTE]) / forecast.arithmetic
+        rows = max(math.ceil(batch_size * factor / spread.data_size), 1) * spread.data_size
+        lines.append(f"transfers hide behind compute from a batch of {rows} (it is {batch_size})")
+    return _Prediction(forecast.seconds, bottleneck, "\n".join(lines))
 
 
 def _kernels(placed: Placed, names: Sequence[str]) -> dict[str, list[str]]:

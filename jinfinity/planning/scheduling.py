@@ -165,8 +165,10 @@ class _Writer(Mover):
         inputs: tuple[Ref, ...],
         outputs: tuple[Register, ...],
         arrival: _Arrival | None,
+        scattered: int = 0,
     ) -> None:
         """Runs a routine, and with it the gathers that an arrival still needs."""
+        gathered = sum(map(self._size, arrival.gathers)) if arrival else 0
         if arrival and arrival.gathers:
             routine = self._work.gathering(routine, tuple(arrival.gathers.values()))
             for value in arrival.gathers:
@@ -176,7 +178,7 @@ class _Writer(Mover):
             outputs += tuple(arrival.gathered)
             arrival.gathers.clear()
         assert routine is not None
-        self.emit(act.Run(label, routine, inputs, outputs))
+        self.emit(act.Run(label, routine, inputs, outputs, gathered, scattered))
 
     def _visit(
         self, visit: Visit, ending: Sequence[Chunk], arrival: _Arrival, following: _Arrival | None
@@ -210,7 +212,7 @@ class _Writer(Mover):
         inputs = tuple(arrival.refs.get(x) or Ref(self._register(x)) for x in call.inputs)
         outputs = tuple(Register(f"result of {label}", self._size(value)) for value in call.outputs)
         self._registers.update(zip(call.outputs, outputs, strict=True))
-        self._run(label, call.routine, inputs, outputs, following)
+        self._run(label, call.routine, inputs, outputs, following, call.scattered)
         work = self._work
         for value in dict.fromkeys((*call.inputs, *call.outputs)):
             if value not in work.uses:

@@ -15,9 +15,12 @@ from jinfinity.program.routines import Routine
 
 @dataclass(frozen=True)
 class Call:
+    """On a mesh, `scattered` is the bytes of gradients that it reduces and shards."""
+
     routine: Routine
     inputs: tuple[Value, ...]
     outputs: tuple[Value, ...]
+    scattered: int = 0
 
 
 @dataclass(frozen=True)
@@ -39,6 +42,7 @@ class Program:
 
     Attributes:
         shardings: On several devices, that of every operand.
+        keeping: How many stages keep their products, and do not recompute them.
     """
 
     inputs: tuple[Value, ...]
@@ -48,6 +52,7 @@ class Program:
     grids: tuple[Grid, ...]
     stages: tuple[Stage, ...]
     shardings: dict[Value, Sharding] = field(default_factory=dict)
+    keeping: int = 0
 
     def device_bytes(self, value: Value) -> int:
         """What an operand takes on each device."""

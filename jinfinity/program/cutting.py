@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from jinfinity import compat
+from jinfinity.program.costs import cost
 from jinfinity.program.graph import Graph, Op, Value, from_jaxpr
 from jinfinity.program.pushback import is_elementwise
 from jinfinity.program.windows import Windowed
@@ -31,6 +32,11 @@ class Stage:
     bulk: int
     users: tuple[Op, ...]
 
+    @property
+    def product_bytes(self) -> int:
+        """The results of its matrix products with weights."""
+        return sum(x.nbytes for op in self.users if cost([op]).has_products for x in op.outputs)
+
 
 def cut(model: Windowed, weight_limit: int, bulk_limit: int) -> list[Stage]:
     """Stages within both limits, except those that cannot be divided."""
@@ -41,8 +47,8 @@ def cut(model: Windowed, weight_limit: int, bulk_limit: int) -> list[Stage]:
     edges.append(len(ops))
     segments = [ops[start:stop] for start, stop in itertools.pairwise(edges)]
 
-    # cost[i] is that of the best cut up to edge i; weights[i] those of a stage from edge i to here.
-    cost, weights = np.zeros(len(edges)), np.zeros(len(edges), np.int64)
+    # paid[i] is the cost of the best cut to edge i; weights[i] those of a stage from there to here.
+    paid, weights = np.zeros(len(edges)), np.zeros(len(edges), np.int64)
     bulk = np.cumsum([0, *(sum(map(_bulk, segment)) for segment in segments)], dtype=np.int64)
     last_seen: dict[Value, int] = {}
     best: dict[int, tuple[int, int]] = {}
@@ -56,9 +62,9 @@ def cut(model: Windowed, weight_limit: int, bulk_limit: int) -> list[Stage]:
         ):
             first += 1
         # Among equally cheap cuts, the fraction of a byte picks the most even one.
-        costs = cost[first:stop] + np.square(weights[first:stop] / weight_limit).clip(max=1) / 2
+        costs = paid[first:stop] + np.square(weights[first:stop] / weight_limit).clip(max=1) / 2
         start = first + int(np.argmin(costs))
-        cost[stop] = costs[start - first] + live[edges[stop]] + 1
+        paid[stop] = costs[start - first] + live[edges[stop]] + 1
         best[stop] = start, int(weights[start])
 
     stages, stop = [], len(segments)

@@ -41,7 +41,8 @@ def scattered(program: Program, forms: Forms, routines: Routines) -> Program:
         if wanted:
             routine, inputs, outputs = calls[0].routine, calls[0].inputs, calls[0].outputs
             routine = adopting(routine, tuple(map(wanted.get, outputs)))
-            calls[0] = Call(routine, inputs, tuple(padded.get(value, value) for value in outputs))
+            outputs = tuple(padded.get(value, value) for value in outputs)
+            calls[0] = Call(routine, inputs, outputs, sum(value.nbytes for value in wanted))
         gradients = {window: padded[value] for window, value in visit.gradients.items()}
         visits.append(dataclasses.replace(visit, calls=tuple(calls), gradients=gradients))
     return dataclasses.replace(program, visits=tuple(visits))
@@ -67,7 +68,7 @@ def sharded(
             shardings = (tuple(map(known.get, values)) for values in (call.inputs, call.outputs))
             routine = specialised(call.routine, *shardings)
             known.update(zip(call.outputs, routine.outputs, strict=True))
-            calls.append(Call(routine, call.inputs, call.outputs))
+            calls.append(dataclasses.replace(call, routine=routine))
         visits.append(dataclasses.replace(visit, calls=tuple(calls)))
     return dataclasses.replace(program, visits=tuple(visits), shardings=known)
 

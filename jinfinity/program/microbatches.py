@@ -43,7 +43,7 @@ def repeated(program: Program, count: int, shared: Sequence[bool], routines: Rou
         for copy, share in zip(copies, shares, strict=True):
             for call in visit.calls:
                 inputs, outputs = renamed(call.inputs, copy), renamed(call.outputs, copy)
-                calls.append(Call(call.routine, inputs, outputs))
+                calls.append(dataclasses.replace(call, inputs=inputs, outputs=outputs))
             if visit.gradients:
                 calls.append(accumulate(share, renamed([*visit.gradients.values()], copy), totals))
                 totals = calls[-1].outputs

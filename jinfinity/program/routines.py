@@ -11,6 +11,7 @@ import jax
 from jax.sharding import Sharding
 
 from jinfinity import compat
+from jinfinity.program import costs
 from jinfinity.program.graph import Graph, Value
 from jinfinity.program.identity import Keys
 from jinfinity.sharding import Spread, on_mesh
@@ -72,6 +73,11 @@ class Routine:
         start_compiling([self])
         assert self._compiled is not None
         return self._compiled.result()
+
+    @functools.cached_property
+    def cost(self) -> costs.Cost:
+        """On all devices together."""
+        return costs.cost(self.graph.ops)
 
     @functools.cached_property
     def scratch_bytes(self) -> int:

@@ -1,13 +1,14 @@
 """Turns stages into calls, and differentiates them one by one.
 
-A stage's backward call is its `jax.vjp`, recomputed from its inputs. There are two exceptions. The
-last stage runs forward and backward in one call. A stage with effects keeps its residuals, so that
-a callback fires exactly as often as under `jax.grad`.
+A stage's backward call is its `jax.vjp`, recomputed from its inputs. The last stage runs forward
+and backward in one call. A stage with effects keeps its residuals, so that a callback fires exactly
+as often as under `jax.grad`. Where there is room, a stage keeps the results of its products with
+weights, which are nearly all that is dear to recompute, and a small part of its residuals.
 """
 
 from collections import defaultdict
 from collections.abc import Collection, Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import jax
@@ -15,6 +16,7 @@ import jax.numpy as jnp
 
 from jinfinity.layout import Window
 from jinfinity.program.calls import Call, Program, Visit
+from jinfinity.program.costs import cost
 from jinfinity.program.cutting import Stage
 from jinfinity.program.graph import (
     Graph,
@@ -30,7 +32,7 @@ from jinfinity.program.identity import Keys, constant_key
 from jinfinity.program.routines import Routines
 from jinfinity.program.windows import Windowed
 
-_Mode = Literal["recompute", "keep", "fused"]
+_Mode = Literal["recompute", "keep products", "keep", "fused"]
 
 
 def forward(model: Windowed, stages: Sequence[Stage], routines: Routines) -> Program:
@@ -41,9 +43,17 @@ def forward(model: Windowed, stages: Sequence[Stage], routines: Routines) -> Pro
 
 
 def differentiated(
-    model: Windowed, stages: Sequence[Stage], routines: Routines, trainable: Collection[int]
+    model: Windowed,
+    stages: Sequence[Stage],
+    routines: Routines,
+    trainable: Collection[int],
+    keeping: int,
 ) -> Program:
-    """The program that also gives the gradient of the first output for the `trainable` leaves."""
+    """The program that also gives the gradient of the first output for the `trainable` leaves.
+
+    Args:
+        keeping: How many stages keep their products. They are those before the last.
+    """
     graphs, loss = _graphs(model, stages), model.graph.outputs[0]
     varied = _varied(model, trainable)
     keys = Keys(derivatives=True)
@@ -55,7 +65,8 @@ def differentiated(
         if not seeded:
             forwards.append(Visit(index, "forward", (call(graph, routines),)))
             continue
-        mode: _Mode = "keep" if any(op.has_effects for op in graph.ops) else "recompute"
+        mode: _Mode = "keep products" if index >= len(graphs) - 1 - keeping else "recompute"
+        mode = "keep" if any(op.has_effects for op in graph.ops) else mode
         mode = "fused" if index == len(graphs) - 1 else mode
         active = tuple(i for i, value in enumerate(graph.inputs) if value in varied)
         weights = tuple(i for i, value in enumerate(graph.inputs) if value in model.windows)
@@ -77,7 +88,7 @@ def differentiated(
         if first:
             forwards.append(Visit(index, "forward", (first,)))
         backwards.append(Visit(index, "backward", tuple(calls), gradients))
-    return _program(model, stages, [*reversed(forwards), *backwards])
+    return replace(_program(model, stages, [*reversed(forwards), *backwards]), keeping=keeping)
 
 
 def call(graph: Graph, routines: Routines) -> Call:
@@ -202,9 +213,8 @@ def _template(
         first = Call(routine, joint.inputs[: len(graph.inputs)], outputs)
         second = part(needed(joint.ops, wanted), wanted, names)
     else:
-        early, late = _split(
-            joint, joint.inputs[len(graph.inputs) :], [joint.inputs[i] for i in weights]
-        )
+        seeds, views = joint.inputs[len(graph.inputs) :], [joint.inputs[i] for i in weights]
+        early, late = _split(joint, seeds, views, keeps_all=mode == "keep")
         late = needed(late, wanted)
         residuals = [value for value in external(late, wanted) if value.producer]
         early = needed(early, [*values, *residuals])
@@ -214,9 +224,9 @@ def _template(
 
 
 def _split(
-    joint: Graph, seeds: Sequence[Value], weights: Sequence[Value]
+    joint: Graph, seeds: Sequence[Value], weights: Sequence[Value], *, keeps_all: bool
 ) -> tuple[list[Any], list[Any]]:
-    """What runs before the seeds exist, and what runs after. Views of weights are in both."""
+    """What runs before the seeds exist, and what runs after. What is not kept is in both."""
     seeded, cheap = set(seeds), set(weights)
     early, late = [], []
     for op in joint.ops:
@@ -227,5 +237,7 @@ def _split(
         early.append(op)
         if not op.has_effects and all(x in cheap or x.constant is not None for x in op.inputs):
             cheap.update(op.outputs)
+            late.append(op)
+        elif not keeps_all and (cheap.isdisjoint(op.inputs) or not cost([op]).has_products):
             late.append(op)
     return early, late

@@ -5,17 +5,17 @@ import threading
 import time
 from collections import Counter, deque
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, get_args
 
 import jax
 
 from jinfinity.errors import Error
 from jinfinity.planning.actions import Lane, Run, Schedule
+from jinfinity.planning.scoreboard import Scoreboard, Task
 from jinfinity.runtime.performer import Job, Performer
-from jinfinity.runtime.scoreboard import Scoreboard, Task
-from jinfinity.runtime.stats import Event
+from jinfinity.runtime.trace import Event
 
-_THREADS: dict[Lane, int] = {"read": 2, "write": 2, "put": 1, "get": 1, "compute": 1, "update": 1}
+_THREADS_A_DISK = 2
 _EVENTS_KEPT = 20_000
 _STUCK_SECONDS = 2
 
@@ -29,7 +29,9 @@ class Runtime:
         peak_pool_bytes: Likewise for the pool.
     """
 
-    def __init__(self, performer: Performer) -> None:
+    def __init__(self, performer: Performer, disks: int) -> None:
+        self._lanes: dict[Lane, int] = dict.fromkeys(get_args(Lane), 1)
+        self._lanes["read"] = self._lanes["write"] = _THREADS_A_DISK * disks
         self._performer = performer
         self._changed = threading.Condition()
         self._events: deque[Event] = deque(maxlen=_EVENTS_KEPT)
@@ -41,7 +43,7 @@ class Runtime:
     def reopen(self) -> None:
         """After `close`, forgets all that was submitted, and any failure."""
         self._board = Scoreboard()
-        self._queues = {lane: queue.SimpleQueue[Task | None]() for lane in _THREADS}
+        self._queues = {lane: queue.SimpleQueue[Task | None]() for lane in self._lanes}
         self._threads: list[threading.Thread] = []
         self._is_closing = False
         self._input_bytes = self._in_flight = 0
@@ -103,7 +105,7 @@ class Runtime:
         Unless it `is_alone`, a thread may be in a collective that another process will never join.
         """
         self._is_closing = True
-        for lane, count in _THREADS.items():
+        for lane, count in self._lanes.items():
             for _ in range(count):
                 self._queues[lane].put(None)
         for thread in self._threads:
@@ -118,7 +120,7 @@ class Runtime:
             ) from failure
 
     def _start(self) -> None:
-        for lane, count in _THREADS.items():
+        for lane, count in self._lanes.items():
             for _ in range(count):
                 name = f"jinfinity-{lane}"
                 thread = threading.Thread(target=self._work, args=(lane,), name=name, daemon=True)
@@ -141,7 +143,7 @@ class Runtime:
 
     def _run(self, lane: Lane, task: Task) -> None:
         start = time.perf_counter()
-        with jax.enable_x64(task.job.has_x64):
+        with jax.enable_x64(task.job.has_x64), jax.profiler.TraceAnnotation(task.action.name):
             moved = self._performer.perform(task.action, task.job)
         end = time.perf_counter()
         with self._changed:

@@ -1,16 +1,11 @@
 """What the runtime has done."""
 
+import os
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from pathlib import Path
 
-
-class Event(NamedTuple):
-    """An action that ran on a lane, between two readings of `time.perf_counter`."""
-
-    lane: str
-    name: str
-    start: float
-    end: float
+from jinfinity.errors import Error
+from jinfinity.runtime.trace import Event, as_picture, as_trace
 
 
 @dataclass(frozen=True)
@@ -46,3 +41,18 @@ class Stats:
     nvme: TierStats
     events: tuple[Event, ...] = field(repr=False)
     loss_scale: float | None = None
+
+    def write_trace(self, path: str | os.PathLike[str]) -> None:
+        """Writes the events as JSON that Perfetto opens."""
+        _write(path, as_trace(self.events))
+
+    def write_timeline(self, path: str | os.PathLike[str]) -> None:
+        """Draws the last step or forward pass as an SVG picture."""
+        _write(path, as_picture(self.events))
+
+
+def _write(path: str | os.PathLike[str], text: str) -> None:
+    try:
+        Path(path).expanduser().write_text(text, encoding="utf-8")
+    except OSError as error:
+        raise Error(f"Cannot write {path}: {error.strerror}. Choose a writable file.") from error

@@ -6,6 +6,7 @@ unfinished action can therefore always start, so a schedule that fits when run o
 never deadlocks, and everything else runs as far ahead as the memory allows.
 """
 
+import bisect
 from collections import deque
 from collections.abc import Hashable
 from dataclasses import dataclass, field
@@ -40,11 +41,11 @@ class Scoreboard:
         self.unfinished = 0
         self.device_bytes = self.pool_bytes = 0
         self._granted = 0
-        self._buffers: set[Buffer] = set()
+        self._spans: list[tuple[int, int]] = []
         self._device_queue: deque[Task] = deque()
         self._pool_queue: deque[Task] = deque()
         self._writer: dict[Hashable, Task] = {}
-        self._readers: dict[Hashable, list[Task]] = {}
+        self._readers: dict[Hashable, deque[Task]] = {}
 
     def submit(self, action: Action, job: Any) -> list[Task]:
         """Adds an action after all earlier ones, and returns the tasks that may now start."""
@@ -52,7 +53,7 @@ class Scoreboard:
         self.unfinished += 1
         reads, writes = set(action.reads), set(action.writes)
         if not isinstance(action, Free):
-            for place in writes - self._writer.keys():
+            for place in (x for x in writes if x not in self._writer):
                 if isinstance(place, Register):
                     task.device_bytes += place.nbytes
                 elif isinstance(place, Buffer):
@@ -61,8 +62,10 @@ class Scoreboard:
 
         before = {self._writer[name] for name in reads | writes if name in self._writer}
         for name in reads - writes:
-            readers = [reader for reader in self._readers.get(name, ()) if not reader.is_done]
-            self._readers[name] = [*readers, task]
+            readers = self._readers.setdefault(name, deque())
+            while readers and readers[0].is_done:
+                readers.popleft()
+            readers.append(task)
         for name in writes:
             before.update(self._readers.pop(name, ()))
             self._writer[name] = task
@@ -88,7 +91,7 @@ class Scoreboard:
         if isinstance(action, Free) and isinstance(action.place, Register):
             freed += action.place.nbytes
         elif isinstance(action, Free) and isinstance(action.place, Buffer):
-            self._buffers.remove(action.place)
+            del self._spans[bisect.bisect_left(self._spans, (action.place.offset,))]
             self.pool_bytes -= action.place.slot.nbytes
         self._granted -= freed
         self.device_bytes -= freed
@@ -113,7 +116,11 @@ class Scoreboard:
         return ready
 
     def _claim(self, buffers: list[Buffer]) -> bool:
-        if any(x.offset < new.end and new.offset < x.end for new in buffers for x in self._buffers):
-            return False
-        self._buffers.update(buffers)
+        spans = self._spans
+        for new in buffers:
+            before = bisect.bisect_left(spans, (new.end,))
+            if before and spans[before - 1][1] > new.offset:
+                return False
+        for new in buffers:
+            bisect.insort(spans, (new.offset, new.end))
         return True

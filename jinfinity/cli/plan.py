@@ -1,0 +1,45 @@
+"""`jinfinity plan`: what `jinfinity train` would do with the same keys, and how fast."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import numpy as np
+from flax import nnx
+
+import jinfinity
+from jinfinity.cli.objective import loss_of, optimizer_of
+from jinfinity.cli.settings import Settings
+from jinfinity.cli.start import find_outline
+from jinfinity.errors import Error
+from jinfinity.hardware import find_hardware
+from jinfinity.sharding import DATA
+
+
+def run(settings: Settings) -> int:
+    _, _, outline = find_outline(settings)
+    graphdef, shapes = nnx.split(outline)
+    machine = find_hardware(settings.hardware) if settings.hardware else None
+    count = settings.devices or (machine.nodes * machine.devices if machine else jax.device_count())
+    if not machine and count > jax.device_count():
+        raise Error(f"devices={count} is more than this machine has. Set hardware too.")
+    mesh: Any = (
+        jax.sharding.AbstractMesh((count,), (DATA,))
+        if machine
+        else jax.sharding.Mesh(jax.devices()[:count], (DATA,))
+    )
+    settings.check_batch(count)
+    plan = jinfinity.plan(
+        loss_of(graphdef),
+        shapes,
+        optimizer_of(settings),
+        settings.engine,
+        jax.ShapeDtypeStruct((settings.batch_size, settings.seq_len + 1), np.int32),
+        mesh=mesh,
+        hardware=dataclasses.asdict(machine) if machine else None,
+    )
+    parameters = sum(leaf.size for leaf in jax.tree.leaves(shapes))
+    tokens = settings.batch_size * settings.seq_len
+    print(f"{settings.model}: {parameters:,} parameters, {tokens:,} tokens a step\n\n{plan}")
+    print(f"tokens a second: {tokens / plan.step_seconds:,.0f}")
+    return 0
