@@ -31,10 +31,13 @@ def environment(folder: Path) -> str:
 
 def measure(args: argparse.Namespace, folder: str) -> dict[str, tuple[list[float], int]]:
     python, timeline = environment(args.environment), str(args.out / "timeline.svg")
-    ours = {"clip": False, "config": on_disk(folder), "timeline": timeline}
+    recomputing = {"clip": False, "config": on_disk(folder)}
+    config = on_disk(folder, activation_tier="auto", device_memory="390MiB", host_memory="170MiB")
+    ours = {"clip": False, "config": config, "timeline": timeline}
     entries = {
         "JAX, resident": ("contenders.resident", sys.executable, {"clip": False}),
         "PyTorch, resident": ("torch_contenders.resident", python, {}),
+        "jinfinity, NVMe, recomputing": ("contenders.streamed", sys.executable, recomputing),
         OURS: ("contenders.streamed", sys.executable, ours),
     }
     for name, pipelined in (("DeepSpeed, NVMe", False), ("DeepSpeed, NVMe, pipelined", True)):
@@ -60,7 +63,7 @@ def plot(results: dict[str, tuple[list[float], int]], path: Path) -> None:
         "seconds a step": [round(statistics.median(x), 2) for x, _ in results.values()],
         "peak RSS, MiB": [rss for _, rss in results.values()],
     }
-    colours = ["#228833" if name == OURS else "#999999" for name in results]
+    colours = ["#228833" if name.startswith(OURS) else "#999999" for name in results]
     for axis, (title, values) in zip(axes, columns.items(), strict=True):
         axis.bar_label(axis.barh(list(results), values, color=colours), padding=3)
         axis.set(xlabel=title, xlim=(0, 1.15 * max(values)))
@@ -85,9 +88,10 @@ def main() -> int:
     lines = [
         "# Against DeepSpeed\n",
         f"Written by `python benchmarks/compare.py`, on {machine()},\n{', '.join(PEERS)}. "
-        f"The 86M GPT in float32 with AdamW, {args.tokens} tokens a step, and each layer\n"
-        f"recomputed. The processes take {args.steps} steps in turn. Ratios are medians over those "
-        "rounds, with their range.\n",
+        f"The 86M GPT in float32 with AdamW, {args.tokens} tokens a step.\n"
+        "Each layer is recomputed, but for jinfinity's default, which keeps products as far as "
+        f"its\nbudgets of 390 + 170 MiB allow. The processes take {args.steps} steps in turn. "
+        "Ratios are medians over those\nrounds, with their range.\n",
         "| | step | against jinfinity | peak RSS |\n|---|---|---|---|",
         *(
             f"| {name} | {statistics.median(times):.2f} s | {statistics.median(ratios[name]):.2f} "

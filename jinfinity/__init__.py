@@ -3,9 +3,11 @@
 from jinfinity.config import Config
 from jinfinity.engine import Engine, StepResult
 from jinfinity.errors import BudgetError, Error
+from jinfinity.inference.interface import generate
 from jinfinity.losses import cross_entropy
 from jinfinity.offloading.interface import offload
 from jinfinity.planner import plan
+from jinfinity.streaming import stream
 
 __all__ = [
     "BudgetError",
@@ -14,6 +16,8 @@ __all__ = [
     "Error",
     "StepResult",
     "cross_entropy",
+    "generate",
     "offload",
     "plan",
+    "stream",
 ]

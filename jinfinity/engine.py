@@ -1,13 +1,9 @@
 """The engine."""
 
 import functools
-import json
-import socket
-import weakref
-from collections import OrderedDict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, ParamSpec, Self, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -17,11 +13,7 @@ from jax.experimental.multihost_utils import process_allgather
 
 from jinfinity.batches import (
     MicroBatches,
-    described,
     handed_back,
-    input_shardings,
-    joined,
-    placed_on,
 )
 from jinfinity.checkpoint.fetching import Fetched
 from jinfinity.checkpoint.folders import PathLike
@@ -30,44 +22,21 @@ from jinfinity.checkpoint.saving import Contents, Saver, Saving, as_json
 from jinfinity.config import Config
 from jinfinity.errors import Error
 from jinfinity.layout import Box, LazyArray, extents, slices
-from jinfinity.memory.budgets import Budgets, budgets
 from jinfinity.optim.scaling import LossScale
 from jinfinity.optim.updater import Updater
-from jinfinity.peers import Peers
-from jinfinity.planning.chunks import Division, Training
-from jinfinity.planning.fitting import Fitter, Request
+from jinfinity.planning.fitting import Request
 from jinfinity.planning.placement import Placed
-from jinfinity.program.pieces import Room, pieces
-from jinfinity.program.routines import Routines
+from jinfinity.program.pieces import pieces
 from jinfinity.record import Record
+from jinfinity.runner import Runner, off_mesh
 from jinfinity.runtime.stats import Stats
-from jinfinity.sharding import Spread, on_mesh
-from jinfinity.state import Leaf, State
+from jinfinity.state import Leaf
 from jinfinity.tracing import (
-    arguments,
-    blaming,
-    check_config,
     check_loss,
-    trace_function,
     trace_loss,
     trace_training,
 )
-from jinfinity.weights import Source, Weights, adopted_state
-
-_PLANS_KEPT = 32
-_Args = ParamSpec("_Args")
-_Result = TypeVar("_Result")
-
-
-def _off_mesh(method: Callable[_Args, _Result]) -> Callable[_Args, _Result]:
-    """Hides any mesh that the caller has set. The engine names its own where it needs one."""
-
-    @functools.wraps(method)
-    def wrapped(*args: _Args.args, **kwargs: _Args.kwargs) -> _Result:
-        with on_mesh(None):
-            return method(*args, **kwargs)
-
-    return wrapped
+from jinfinity.weights import Source, adopted_state
 
 
 @dataclass(frozen=True)
@@ -87,7 +56,7 @@ class StepResult:
     skipped: bool
 
 
-class Engine:
+class Engine(Runner):
     """Trains a model whose weights and optimizer state are streamed through the device.
 
     The constructor only validates; state is created at first use. Use an engine from one thread.
@@ -122,31 +91,14 @@ class Engine:
         opt_state: Any = None,
     ) -> None:
         check_loss(loss_fn)
-        check_config(config)
-        self._loss_fn, self._has_aux, self._config = loss_fn, has_aux, config
-        self._spread = spread = Spread(mesh)
-        self._peers = Peers(spread.processes)
-        try:
-            self._prepare(params, optimizer, opt_state)
-        except BaseException:
-            self._peers.leave()
-            raise
+        self._loss_fn, self._has_aux = loss_fn, has_aux
+        super().__init__(params, config, mesh, lambda: self._prepare(optimizer, opt_state))
 
-    @_off_mesh
-    def _prepare(
-        self, params: Any, optimizer: optax.GradientTransformation, opt_state: Any
-    ) -> None:
-        config, spread = self._config, self._spread
-        self._budgets = _agreed_budgets(config, spread, self._peers)
-        self._weights = Weights(params, config.compute_dtype, spread)
-        self._division = Division(spread, self._weights.specs, config.zero_stage)
+    def _prepare(self, optimizer: optax.GradientTransformation, opt_state: Any) -> None:
+        config = self._config
         self._training = trace_training(optimizer, self._weights, config, self._budgets)
         self._optimizer = self._training.optimizer
         self._loss_scale = LossScale() if config.compute_dtype == "float16" else None
-        self._state = State(config, self._budgets, spread, self._peers)
-        self._room = Room(
-            spread.local[0], self._budgets.device_memory, self._state.stored_on_device
-        )
         weights = self._weights.sources(self._room)
         adopted = None if opt_state is None else adopted_state(opt_state, self._optimizer)
         # Until the first step these are the truth, and the tiers at most a copy for `apply`.
@@ -154,13 +106,10 @@ class Engine:
         self._fetched: Fetched | None = None
         self._record, self._saver = Record(self._weights, self._training), Saver(self._peers)
         self._updater: Updater | None = None
-        self._routines = Routines(spread)
-        self._plans: OrderedDict[Hashable, tuple[Placed, Any, list[Any]]] = OrderedDict()
         self._steps = self._restores = 0
         self._extra: Any = None
-        self._close = weakref.finalize(self, self._state.close)
 
-    @_off_mesh
+    @off_mesh
     def step(self, batch: Any, *rest: Any, weights: Any = None) -> StepResult:
         """One update. It returns when the backward pass has; writes continue behind it.
 
@@ -198,32 +147,11 @@ class Engine:
         norm, skipped = self._updater.gradient_norm, self._updater.skipped
         return StepResult(loss, aux, None if norm is None else jnp.asarray(norm), skipped)
 
-    @_off_mesh
     def apply(self, fn: Callable[..., Any], *args: Any) -> Any:
         """`fn(params, *args)` on the current weights, forward only. It does not alter training."""
-        self._check_open()
-        self._announce("apply", args)
-        args = (*joined(args[:1], self._spread), *args[1:])
-        traced = arguments(args)
-        shardings = input_shardings(traced, len(arguments(args[:1]).arrays), self._spread)
-        if self._state.placed is None:
-            # Any plan so far is on a layout whose creation failed.
-            self._plans.clear()
+        return self._apply(fn, args)
 
-        def request() -> tuple[Request, Any]:
-            graph, tree = trace_function(fn, self._weights, traced)
-            held = self._state.placed
-            layout, placement = (held.work.layout, held.placement) if held else (None, None)
-            known = self._weights.names, self._division, shardings
-            return Request(graph, *known, layout=layout, placement=placement), tree
-
-        placed, tree, constants = self._plan((fn, traced.signature), request, None)
-        if self._state.placed is None:
-            self._state.create(placed, self._sources, None)
-        wait = self._state.start(placed, self._feed(placed, traced.arrays, constants))
-        return jax.tree.unflatten(tree, handed_back(wait(), self._spread))
-
-    @_off_mesh
+    @off_mesh
     def save(self, directory: PathLike, *, wait: bool = True, extra: Any = None) -> Saving:
         """Writes the state to `directory/<step_count>`, as an Orbax checkpoint.
 
@@ -251,7 +179,7 @@ class Engine:
         # Sources are not ours to keep still, and may need the device.
         return self._saver.save(directory, contents, wait=wait or self._updater is None)
 
-    @_off_mesh
+    @off_mesh
     def restore(self, directory: PathLike, *, step: int | None = None) -> int:
         """Loads the newest complete step in `directory`, or the one named, and gives its number.
 
@@ -310,60 +238,12 @@ class Engine:
         try:
             self._saver.finish()
         finally:
-            self._close()
-            self._plans.clear()
-            self._forget_sources()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
+            super().close()
 
     def _params(self, *, gathers: bool) -> Any:
         """If it `gathers`, all processes must read the same boxes, and get the whole of them."""
         leaves = [self._leaf(*leaf, gathers) for leaf in enumerate(self._weights.masters)]
         return jax.tree.unflatten(self._weights.tree, leaves)
-
-    def _check_open(self) -> None:
-        if not self._close.alive:
-            raise Error("This engine is closed. Use it inside its `with` block, or make a new one.")
-
-    def _announce(self, call: str, args: tuple[Any, ...], weights: Any = None) -> None:
-        if not self._peers.is_alone:
-            weighted = "" if weights is None else f" weighted by {np.asarray(weights).tolist()}"
-            self._peers.agree(f"{call} on {described(args)}{weighted}")
-
-    def _plan(
-        self, key: Hashable, request: Callable[[], tuple[Request, Any]], training: Training | None
-    ) -> tuple[Placed, Any, list[Any]]:
-        """A plan, the structure of its results, and its constants."""
-        if not _is_hashable(key):
-            key = object()
-        if key not in self._plans:
-            wanted, tree = request()
-            with blaming("Differentiating or compiling the function"):
-                fitter = Fitter(
-                    wanted, self._config, self._routines, self._spread.local[0].platform
-                )
-                placed = fitter.fit(self._budgets, training)
-            if not self._peers.is_alone:
-                self._peers.agree(f"the plan {placed.fingerprint()}")
-            values = placed.work.program.constants()
-            constants = [
-                x.constant if x.is_key else np.asarray(x.constant, x.dtype) for x in values
-            ]
-            self._plans[key] = placed, tree, constants
-            if len(self._plans) > _PLANS_KEPT:
-                self._plans.popitem(last=False)
-        self._plans.move_to_end(key)
-        return self._plans[key]
-
-    def _feed(self, placed: Placed, inputs: Sequence[Any], constants: Sequence[Any]) -> list[Any]:
-        distinct = dict(zip(placed.work.program.inputs, inputs, strict=True))
-        shardings, whole = placed.work.program.shardings, self._spread.sharding()
-        wanted = [shardings.get(value, whole) for value in placed.work.fed]
-        return placed_on([*distinct.values(), *constants], wanted)
 
     def _create(self, placed: Placed) -> Updater:
         first = len(self._weights.names)
@@ -387,8 +267,8 @@ class Engine:
     def _forget_sources(self) -> None:
         if self._fetched:
             self._fetched.close()
-        self._sources, self._fetched = {}, None
-        self._weights.forget()
+        self._fetched = None
+        super()._forget_sources()
 
     def _leaf(self, index: int, like: Any, gathers: bool = False) -> Leaf:
         self._check_open()
@@ -396,7 +276,7 @@ class Engine:
         read = functools.partial(self._read, index, like.dtype, gathers)
         return Leaf(like, read, lambda: self._close.alive and (self._steps, self._restores) == age)
 
-    @_off_mesh
+    @off_mesh
     def _read(self, index: int, dtype: Any, gathers: bool, box: Box) -> np.ndarray:
         if self._updater is None:
             self._state.settle()
@@ -418,19 +298,3 @@ class Engine:
                 "shards, or have all processes compute what you need with engine.apply."
             )
         return result
-
-
-def _agreed_budgets(config: Config, spread: Spread, peers: Peers) -> Budgets:
-    """The least of all processes', so that they make the same plan."""
-    own = socket.gethostname()
-    found = budgets(config, spread.local, peers.share("calls", own).count(own))
-    every = map(json.loads, peers.share("calls", json.dumps(found)))
-    return Budgets(*map(min, zip(*every, strict=True)))
-
-
-def _is_hashable(key: object) -> bool:
-    try:
-        hash(key)
-    except TypeError:
-        return False
-    return True

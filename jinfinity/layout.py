@@ -128,6 +128,10 @@ class BoxedArray(abc.ABC):
     def read(self, box: Box) -> np.ndarray:
         """A new array with the contents of `box`, which is never empty."""
 
+    def read_into(self, box: Box, target: np.ndarray, *, is_direct: bool = False) -> None:
+        """Converts to the target's type. With `is_direct`, a file may skip the page cache."""
+        target[...] = self.read(box)
+
     @property
     def ndim(self) -> int:
         return len(self.shape)

@@ -49,7 +49,7 @@ class State:
         self._budgets, self._devices, self._peers = budgets, spread.local, peers
         self._tiers = Tiers(spread.local, self.nvme_dirs, config.nvme_io)
         self._performer = Performer(self._tiers)
-        self._runtime = Runtime(self._performer, len(self.nvme_dirs))
+        self._runtime = Runtime(self._performer, max(len(self.nvme_dirs), 1))
         peers.watch(lambda: self._runtime.failure, self._runtime.fail)
         self.placed: Placed | None = None
         self._has_deferred = self._is_running = False
@@ -65,6 +65,9 @@ class State:
         if self._devices[0].platform == "cpu":
             device_memory, host_memory = self._budgets
             self._performer.heap.allow(device_memory * len(self._devices) + host_memory)
+        if (layout := placed.work.layout).keeping.in_place:
+            fixed = (chunk.weights for chunk in layout.chunks if not layout.is_mutable(chunk))
+            self._tiers.leave_in_place(fixed, sources)
         try:
             self._tiers.check_disk(placed.placement.tiers)
             self._arrange(placed)
@@ -145,6 +148,14 @@ class State:
                 where: Any = (*slices(within(common, box)), ...)
                 missing -= self._tiers.read(slot, index, within(common, cell), into[where])
         return not missing
+
+    def write(self, array: int, box: Box, values: np.ndarray) -> None:
+        """Sets a box of a mutable leaf."""
+        self.finish()
+        for cell, slot, index in self._homes[array]:
+            if (common := intersect(cell, box)) is not None:
+                part = values[slices(within(common, box))]
+                self._tiers.write(slot, index, within(common, cell), part)
 
     def snapshot(self) -> tuple[Snapshot, dict[Slot, list[int]]]:
         """The state as it is now, and the number of the array in each entry of its slots."""

@@ -88,6 +88,12 @@ class Source(BoxedArray):
         super().__init__(like.shape, like.dtype)
         self._array = array
 
+    def read_into(self, box: Box, target: np.ndarray, *, is_direct: bool = False) -> None:
+        if isinstance(self._array, BoxedArray):
+            self._array.read_into(box, target, is_direct=is_direct)
+        else:
+            super().read_into(box, target)
+
     def read(self, box: Box) -> np.ndarray:
         if not isinstance(self._array, jax.Array):
             return np.array(self._array[slices(box)], self.dtype)

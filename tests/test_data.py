@@ -12,6 +12,7 @@ import pytest
 from jinfinity.cli import data, text
 from jinfinity.errors import Error
 from jinfinity.models.presets import byte_tokenizer
+from jinfinity.models.tokenizer import Tokenizer
 from jinfinity.sizes import MiB
 
 NOTES = "Café notes, 日本語 🙂\n\n  an indented line.\nthe end\n"
@@ -25,7 +26,7 @@ def scratch(tmp_path):
 
 
 def tokens_of(path, definition=BYTES):
-    encode = text.load_encoder(definition, "test")
+    encode = Tokenizer(definition, "test").encode
     return [token for piece in text.read_pieces(path) for token in encode(piece)]
 
 
@@ -48,14 +49,14 @@ def test_pieces_give_the_tokens_of_the_whole_text(tmp_path, name, monkeypatch):
     (tmp_path / "notes.txt").write_bytes(whole.encode())
     definition = Path(huggingface_hub.hf_hub_download(name, "tokenizer.json")).read_bytes()
     monkeypatch.setattr(text, "_PIECE_CHARACTERS", 500)
-    expected = text.load_encoder(definition, name)(whole)
+    expected = Tokenizer(definition, name).encode(whole)
     assert tokens_of(tmp_path / "notes.txt", definition) == expected
 
 
 def test_a_saved_length_limit_does_not_cut_the_text():
     limit = {"direction": "Right", "max_length": 4, "strategy": "LongestFirst", "stride": 0}
     definition = json.dumps(json.loads(BYTES) | {"truncation": limit}).encode()
-    assert text.load_encoder(definition, "test")(NOTES) == list(NOTES.encode())
+    assert Tokenizer(definition, "test").encode(NOTES) == list(NOTES.encode())
 
 
 @pytest.mark.parametrize(
@@ -81,7 +82,7 @@ def test_what_is_not_text_is_refused(tmp_path, name, content, message):
 
 def test_a_damaged_or_mismatched_tokenizer_is_refused(scratch):
     with pytest.raises(Error, match="test cannot be loaded"):
-        text.load_encoder(BYTES[:-9], "test")
+        Tokenizer(BYTES[:-9], "test")
     with pytest.raises(Error, match="token 10, but the model has vocab_size=10"):
         data.store_tokens([[1, 10]], 10, scratch)
     with pytest.raises(Error, match="longer text"):

@@ -112,10 +112,32 @@ def test_real_logits_match_pytorch(name, torch, transformers):
             "1GB",
         ),
         (LLAMA | {"attention_bias": True, "mlp_bias": True}, "float32", "1GB"),
+        (LLAMA | {"model_type": "mistral", "sliding_window": 5}, "float32", "1GB"),
+        (
+            LLAMA
+            | {
+                "model_type": "qwen2",
+                "use_sliding_window": True,
+                "sliding_window": 5,
+                "max_window_layers": 1,
+            },
+            "float32",
+            "1GB",
+        ),
         (GPT2, "float32", "20KB"),
         (GPT2 | {"tie_word_embeddings": False, "activation_function": "gelu"}, "float32", "1GB"),
     ],
-    ids=["sharded-bf16", "tied-fp16", "linear", "llama3", "biases", "gpt2", "gpt2-untied"],
+    ids=[
+        "sharded-bf16",
+        "tied-fp16",
+        "linear",
+        "llama3",
+        "biases",
+        "mistral",
+        "qwen2",
+        "gpt2",
+        "gpt2-untied",
+    ],
 )
 def test_random_models_match_pytorch(tmp_path, config, dtype, shard_size, torch, transformers):
     torch.manual_seed(0)
@@ -217,7 +239,7 @@ def test_loading_reads_no_weights(tmp_path):
 @pytest.mark.parametrize(
     ("config", "message"),
     [
-        (LLAMA | {"model_type": "t5"}, "model_type='t5', which is not supported"),
+        (LLAMA | {"model_type": "bert"}, "model_type='bert', which is not supported"),
         ({}, "no model_type"),
         ([], "not a JSON object"),
         (LLAMA | {"hidden_act": "gelu"}, "hidden_act='gelu'"),
@@ -228,6 +250,8 @@ def test_loading_reads_no_weights(tmp_path):
         (LLAMA | {"rope_parameters": LLAMA3_ROPE, "rope_scaling": {"factor": 2}}, "they differ"),
         (LLAMA | {"partial_rotary_factor": 0.5}, "partial_rotary_factor=0.5"),
         (LLAMA | {"sliding_window": 16}, "sliding_window=16"),
+        (LLAMA | {"model_type": "qwen2", "layer_types": ["sliding_attention"]}, "layer_types="),
+        (LLAMA | {"model_type": "mistral", "attention_bias": True}, "attention_bias=True"),
         (LLAMA | {"quantization_config": {"bits": 4}}, "quantization_config="),
         (LLAMA | {"num_key_value_heads": 3}, "a divisor of num_attention_heads=4"),
         (LLAMA | {"hidden_size": "32"}, "hidden_size='32'"),

@@ -8,6 +8,7 @@ count against the memory budget, so this module uses plain reads and writes.
 import json
 import math
 import os
+import threading
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,6 +19,9 @@ import numpy as np
 
 from jinfinity import layout
 from jinfinity.errors import Error
+from jinfinity.memory.host import allocate
+from jinfinity.memory.nvme import open_for_reading
+from jinfinity.memory.slots import PAGE, round_up
 from jinfinity.sizes import MiB
 
 BLOCK_BYTES = 4 * MiB
@@ -31,6 +35,7 @@ _DTYPES: dict[str, np.dtype] = {
     **{f"U{bits}": np.dtype(f"<u{bits // 8}") for bits in (8, 16, 32, 64)},
 }
 _CODES = {dtype: code for code, dtype in _DTYPES.items()}
+_staging = threading.local()
 
 
 @dataclass(frozen=True)
@@ -41,17 +46,30 @@ class _File:
     size: int
     modified_ns: int
 
-    def read_into(self, target: np.ndarray, offset: int) -> None:
-        rest = target.reshape(-1).view(np.uint8).data
+    def read(self, offset: int, nbytes: int, *, is_direct: bool) -> np.ndarray:
+        """At most a block, in memory that lasts until this thread's next read."""
+        if not hasattr(_staging, "memory"):
+            _staging.memory = allocate(BLOCK_BYTES + 2 * PAGE)
+        skip, done = offset % PAGE, 0
+        memory = _staging.memory[: round_up(skip + nbytes, PAGE)]
         try:
-            with self.path.open("rb", buffering=0) as file:
-                while rest and (count := os.preadv(file.fileno(), [rest], offset)):
-                    rest, offset = rest[count:], offset + count
-                status = os.fstat(file.fileno())
+            file = open_for_reading(self.path, is_direct=is_direct)
+            try:
+                while done < skip + nbytes and (
+                    count := os.preadv(file, [memory[done:].data], offset - skip + done)
+                ):
+                    done += count
+                status = os.fstat(file)
+            finally:
+                os.close(file)
         except OSError as error:
             raise _unreadable(self.path, error) from error
-        if rest or (status.st_size, status.st_mtime_ns) != (self.size, self.modified_ns):
+        if done < skip + nbytes or (status.st_size, status.st_mtime_ns) != (
+            self.size,
+            self.modified_ns,
+        ):
             raise Error(f"{self.path} changed after it was opened. Load it again.")
+        return memory[skip : skip + nbytes]
 
 
 class StoredTensor(layout.BoxedArray):
@@ -67,21 +85,29 @@ class StoredTensor(layout.BoxedArray):
         """The same tensor, converted as it is read."""
         return StoredTensor(self._file, self._offset, self.shape, self._stored, dtype)
 
+    def as_stored(self) -> "StoredTensor":
+        return self.astype(self._stored)
+
     def read(self, box: layout.Box) -> np.ndarray:
-        result = np.empty(layout.extents(box), self.dtype)
+        self.read_into(box, result := np.empty(layout.extents(box), self.dtype))
+        return result
+
+    def read_into(self, box: layout.Box, target: np.ndarray, *, is_direct: bool = False) -> None:
+        size = self._stored.itemsize
         # Whole rows are contiguous in the file: one long read is faster than one for each row.
         rows = (*box[:1], *layout.whole(self.shape[1:]))
-        for block in layout.blocks(rows, BLOCK_BYTES // self._stored.itemsize):
+        for block in layout.blocks(rows, BLOCK_BYTES // size):
             if (wanted := layout.intersect(block, box)) is None:
                 continue
             first = sum(
                 start * math.prod(self.shape[axis + 1 :]) for axis, (start, _) in enumerate(block)
             )
-            staged = np.empty(layout.extents(block), self._stored)
-            self._file.read_into(staged, self._offset + first * self._stored.itemsize)
-            part = staged[layout.slices(layout.within(wanted, block))]
-            result[layout.slices(layout.within(wanted, box))] = part
-        return result
+            start, count = self._offset + first * size, layout.volume(block) * size
+            staged = self._file.read(start, count, is_direct=is_direct).view(self._stored)
+            part = staged.reshape(layout.extents(block))[
+                layout.slices(layout.within(wanted, block))
+            ]
+            target[layout.slices(layout.within(wanted, box))] = part
 
 
 def read_file(path: Path) -> dict[str, StoredTensor]:

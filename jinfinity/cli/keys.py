@@ -45,6 +45,8 @@ def choice(*names: str) -> Kind:
 
 
 TEXT = Kind(str, "a name")
+PROMPT = Kind(str, "text")
+SHARE = Kind(float, "a number above 0, and at most 1", lambda value: 0 < value <= 1)
 PATH = Kind(_local_path, "a path on a local disk")
 FLAG = Kind(lambda text: {"true": True, "false": False}[text.lower()], "true or false")
 INTEGER = Kind(int, "an integer")
@@ -60,10 +62,14 @@ _ENGINE_KINDS = {
 } | {"engine.nvme_dir": Kind(_local_paths, "a path on a local disk, or several joined by commas")}
 
 
-def parse(assignments: Sequence[str], keys: Keys, *, has_engine: bool) -> dict[str, Any]:
+def parse(
+    assignments: Sequence[str], keys: Keys, *, has_engine: bool, required: Sequence[str] = ()
+) -> dict[str, Any]:
     """The value of each key that is given. The last of a repeated key counts."""
     kinds = {key: kind for key, (kind, _) in keys.items()} | (_ENGINE_KINDS if has_engine else {})
     texts = dict(_split(assignment, kinds) for assignment in assignments)
+    for key in (key for key in required if key not in texts):
+        raise Error(f"{key} is not set. Add {key}=VALUE. {keys[key][1]}.")
     return {key: _convert(key, text, kinds[key]) for key, text in texts.items()}
 
 
@@ -99,7 +105,7 @@ def _split(assignment: str, kinds: Mapping[str, Kind]) -> tuple[str, str]:
         hint = f"Did you mean {names[close[0]]}=...? " if close else ""
         fault = "is not a key" if equals else "is not of the form key=value"
         raise Error(f"{key!r} {fault}. {hint}`jinfinity --help` lists the keys.")
-    if not text:
+    if not equals or not (text or kinds[key] is PROMPT):
         raise Error(f"{key} has no value. Write {key}=VALUE, with no spaces.")
     return key, text
 

@@ -13,6 +13,8 @@ _USAGE = """\
 usage: jinfinity train [key=value ...]
        jinfinity plan [hardware=NAME] [key=value ...]
        jinfinity probe [engine.nvme_dir=FOLDER] [out=FILE]
+       jinfinity generate model=MODEL prompt=TEXT [key=value ...]
+       jinfinity sparsify model=MODEL out=FOLDER [key=value ...]
        jinfinity export workdir=RUN out=FOLDER [key=value ...]
        jinfinity --help | --version
 
@@ -30,6 +32,9 @@ workdir. The same command with the same workdir resumes.
   jinfinity plan model=llama-70b hardware=h100 batch_size=8 seq_len=4096 \\
       engine.compute_dtype=bfloat16 engine.nvme_dir=/mnt/nvme
       Says whether that would fit, how fast it would go, and why. It needs no weights.
+
+  jinfinity generate model=runs/first prompt="Once upon a time" engine.device_memory=100MiB
+      Continues the text, reading the weights that do not fit from their files.
 
   jinfinity export workdir=runs/first out=tuned dtype=bfloat16
       Writes the weights of the newest checkpoint as sharded safetensors.
@@ -64,12 +69,13 @@ def _run(arguments: Sequence[str]) -> int:
     parsers = {
         "train": settings.parse,
         "plan": settings.parse_plan,
-        "probe": settings.parse_probe,
+        "generate": settings.parse_generate,
         "export": settings.parse_export,
+        "probe": settings.parse_probe,
+        "sparsify": settings.parse_sparsify,
     }
     if command not in parsers:
-        names = " or ".join(f"jinfinity {name}" for name in parsers)
-        raise Error(f"{command!r} is not a command. Run {names}, with key=value arguments.")
+        raise Error(f"{command!r} is not a command. Run jinfinity {', '.join(parsers)}.")
     chosen = parsers[command](assignments)
     # Help and mistyped keys should not wait for Flax, grain and tokenizers to load.
     return int(importlib.import_module(f"jinfinity.cli.{command}").run(chosen))

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from jinfinity.cli import keys
-from jinfinity.cli.keys import AMOUNT, COUNT, FLAG, NATURAL, PATH, SIZE, TEXT, choice
+from jinfinity.cli.keys import AMOUNT, COUNT, FLAG, NATURAL, PATH, PROMPT, SHARE, SIZE, TEXT, choice
 from jinfinity.config import Config
 from jinfinity.errors import Error
 
@@ -124,6 +124,62 @@ _EXPORT_KEYS = {
 }
 
 
+@dataclass(frozen=True, kw_only=True)
+class GenerateSettings:
+    model: str
+    engine: Config
+    prompt: str | None = None
+    prompts: Path | None = None
+    max_tokens: int = 64
+    temperature: float = 0
+    top_p: float = 1
+    seed: int = 0
+    sparse: Path | None = None
+
+
+_GENERATE_KEYS = {
+    "model": (TEXT, "A hub name, a model folder, or a run's workdir or checkpoint"),
+    "prompt": (PROMPT, "The text to continue"),
+    "prompts": (PATH, "Or a file with one on each line, answered as JSON strings"),
+    "max_tokens": (NATURAL, "The most to add"),
+    "temperature": (AMOUNT, "0 takes the likeliest token; about 0.8 samples"),
+    "top_p": (SHARE, "Samples among the likeliest tokens that make up this much"),
+    "seed": (NATURAL, "Fixes the samples"),
+    "sparse": (PATH, "What jinfinity sparsify wrote for this model"),
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class SparsifySettings:
+    model: str
+    out: Path
+    engine: Config
+    data: Path | None = None
+    tokens: int = 16384
+    rank: int = 128
+    density: float = 0.15
+
+
+_SPARSIFY_KEYS = {
+    "model": (TEXT, "One with ReLU feed-forward layers, such as google-t5/t5-small"),
+    "out": (PATH, "The folder to write, which must be new or empty"),
+    "data": (PATH, "Text like your prompts. Without it: the manual that comes with Python"),
+    "tokens": (COUNT, "How much of it to use"),
+    "rank": (COUNT, "Of the predictors"),
+    "density": (SHARE, "The share of the neurons that they name. More is closer, and slower"),
+}
+
+
+def parse_generate(assignments: Sequence[str]) -> GenerateSettings:
+    values = keys.parse(assignments, _GENERATE_KEYS, has_engine=True, required=["model"])
+    return GenerateSettings(**keys.with_config(values))
+
+
+def parse_sparsify(assignments: Sequence[str]) -> SparsifySettings:
+    values = keys.parse(assignments, _SPARSIFY_KEYS, has_engine=True, required=["model", "out"])
+    return SparsifySettings(**keys.with_config(values))
+
+
 def parse(assignments: Sequence[str], known: keys.Keys = _KEYS) -> Settings:
     values = keys.parse(assignments, known, has_engine=True)
     values.setdefault("workdir", Path("runs", f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}"))
@@ -141,9 +197,7 @@ def parse_probe(assignments: Sequence[str]) -> ProbeSettings:
 
 
 def parse_export(assignments: Sequence[str]) -> ExportSettings:
-    values = keys.parse(assignments, _EXPORT_KEYS, has_engine=False)
-    if "out" not in values:
-        raise Error("out is not set. Run: jinfinity export workdir=RUN out=FOLDER")
+    values = keys.parse(assignments, _EXPORT_KEYS, has_engine=False, required=["out"])
     return ExportSettings(**values)
 
 
@@ -153,6 +207,8 @@ def describe() -> str:
         "keys of train": keys.describe(_KEYS, Settings),
         "keys of plan, beside those": keys.describe(_PLAN_KEYS, Settings),
         "keys of probe, beside engine.nvme_dir": keys.describe(_PROBE_KEYS, ProbeSettings),
+        "keys of generate": keys.describe(_GENERATE_KEYS, GenerateSettings),
+        "keys of sparsify": keys.describe(_SPARSIFY_KEYS, SparsifySettings),
         "keys of export": keys.describe(_EXPORT_KEYS, ExportSettings),
         "engine keys (sizes look like 400MiB or 1.5GB)": keys.describe_engine(),
     }

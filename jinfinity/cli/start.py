@@ -45,6 +45,11 @@ def find_outline(settings: Settings) -> tuple[sources.Source | None, Options, Ca
         source = _open_source(name)
         options = pretrained.read_options(source)
     outline = pretrained.outline(options)
+    if not isinstance(outline, CausalLM):
+        raise Error(
+            f"{name} has an encoder, and this command trains next-token models. Choose one of "
+            "those, or train it with jinfinity.Engine."
+        )
     if settings.seq_len > outline.context_length:
         raise Error(
             f"seq_len={settings.seq_len} is beyond the context of {name}. "

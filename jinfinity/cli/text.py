@@ -2,36 +2,17 @@
 
 import io
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, TextIO
-
-import tokenizers
+from typing import TextIO
 
 from jinfinity.errors import Error
-
-Encoder = Callable[[str], list[int]]
 
 _PIECE_CHARACTERS = 1 << 15
 # Subword tokens do not span the end of a word, so a cut there changes none of them.
 _UP_TO_LAST_WORD_END = re.compile(r".*[^\W_](?=\s)", re.DOTALL)
 # NUL, and the stand-ins that surrogateescape gives to bytes that are not UTF-8.
 _NOT_TEXT = re.compile(r"[\x00\udc80-\udcff]")
-
-
-def load_encoder(definition: bytes, origin: str) -> Encoder:
-    """Encodes with a tokenizer.json, adding, padding and truncating nothing."""
-    try:
-        tokenizer: Any = tokenizers.Tokenizer.from_str(definition.decode())
-        if hasattr(tokenizer, "compile"):  # From tokenizers 1.0.
-            tokenizer.padding = tokenizer.truncation = None
-            tokenizer = tokenizer.compile()
-        else:
-            tokenizer.no_padding()
-            tokenizer.no_truncation()
-    except Exception as error:  # Before 1.0, tokenizers raises nothing narrower.
-        raise Error(f"{origin} cannot be loaded: {error}. Download or save it again.") from error
-    return lambda text: tokenizer.encode(text, add_special_tokens=False).ids
 
 
 def read_pieces(path: Path | None) -> Iterator[str]:

@@ -17,15 +17,17 @@ from jinfinity.cli import cluster, data, text
 from jinfinity.cli.keeper import Keeper, require_room
 from jinfinity.cli.objective import loss_of, optimizer_of
 from jinfinity.cli.progress import describe_use, show_progress
-from jinfinity.cli.runs import Run, choose_run
+from jinfinity.cli.runs import choose_run
 from jinfinity.cli.settings import Settings
 from jinfinity.cli.signals import defer_signals
 from jinfinity.cli.start import Start, find_start
-from jinfinity.cli.workdir import METRICS_FILE, Workdir, open_workdir
+from jinfinity.cli.workdir import Workdir, open_workdir
 from jinfinity.config import TIERS
 from jinfinity.errors import Error
 from jinfinity.models import export
+from jinfinity.models.runs import METRICS_FILE, Run
 from jinfinity.models.sources import CONFIG_FILE
+from jinfinity.models.tokenizer import Tokenizer
 
 _DROPOUT_KEYS = ("attention_dropout", "attn_pdrop", "embd_pdrop", "resid_pdrop")
 
@@ -132,7 +134,7 @@ def _write_weights(engine: jinfinity.Engine, start: Start, workdir: Workdir) -> 
 def _tokenize(settings: Settings, start: Start, workdir: Workdir) -> tuple[data.Sequences, int]:
     """With their checksum. The tokenizer is dropped before the engine needs its memory."""
     origin = f"{export.TOKENIZER_FILE} of {settings.model}"
-    encode = text.load_encoder(start.companions[export.TOKENIZER_FILE], origin)
+    encode = Tokenizer(start.companions[export.TOKENIZER_FILE], origin).encode
     pieces = map(encode, text.read_pieces(settings.data))
     try:
         checksum = data.store_tokens(pieces, start.outline.vocab_size, workdir.scratch)

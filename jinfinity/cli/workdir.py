@@ -10,15 +10,14 @@ import tempfile
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import IO, Any
 
 from jinfinity.checkpoint import folders
 from jinfinity.checkpoint.folders import unwritable
 from jinfinity.cli.settings import DEMO_SWAP
 from jinfinity.errors import Error
+from jinfinity.models.runs import METRICS_FILE, metric_lines
 from jinfinity.sizes import format_size
-
-METRICS_FILE = "metrics.jsonl"
 
 
 @dataclass(frozen=True)
@@ -54,7 +53,7 @@ class Workdir:
         """Drops the last lines, if they are this run's steps after `step`, which come again."""
         cut, position = None, 0
         with folders.writing(self.path / METRICS_FILE):
-            for line, record in _lines(self.path / METRICS_FILE):
+            for line, record in metric_lines(self.path / METRICS_FILE):
                 if record is None or (record.run == self.run and record.step > step):
                     cut = position if cut is None else cut
                 else:
@@ -111,39 +110,13 @@ def _model_folder(path: Path, run: int) -> Path:
     return path / ("model" if run == 1 else f"model-{run}")
 
 
-def latest_run(path: Path) -> int | None:
-    """The one that has logged last."""
-    run = None
-    with contextlib.suppress(OSError):
-        for _, record in _lines(path / METRICS_FILE):
-            run = record.run if record else run
-    return run
-
-
 def _read_history(metrics: Path) -> tuple[int, dict[int | None, int], bool]:
     """The highest run that logged a step, the runs' numbers, and whether the last line is whole."""
     run, numbers, line = 0, {}, b"\n"
-    for line, record in _lines(metrics):  # noqa: B007
+    for line, record in metric_lines(metrics):  # noqa: B007
         if record:
             run, numbers[record.identity] = max(run, record.run), record.run
     return run, numbers, line.endswith(b"\n")
-
-
-class _Record(NamedTuple):
-    run: int
-    step: int
-    identity: int | None
-
-
-def _lines(metrics: Path) -> Iterator[tuple[bytes, _Record | None]]:
-    """Each with its record, unless it is torn."""
-    with metrics.open("rb") as stream:
-        for line in stream:
-            try:
-                record = json.loads(line)
-                yield line, _Record(int(record["run"]), int(record["step"]), record.get("run_id"))
-            except (ValueError, KeyError, TypeError):
-                yield line, None
 
 
 def _remove_if_empty(path: Path) -> None:

@@ -105,6 +105,11 @@ def read(array: jax.Array, box: Box, into: np.ndarray) -> bool:
     return not missing
 
 
+@functools.partial(jax.jit, donate_argnums=0)
+def updated(array: jax.Array, values: np.ndarray, corner: list[int]) -> jax.Array:
+    return jax.lax.dynamic_update_slice(array, jax.numpy.asarray(values, array.dtype), corner)
+
+
 def converted(array: jax.Array, form: Form) -> jax.Array:
     """`array` in another form. With several processes, all must ask in the same order."""
     if form.sharding is None or (

@@ -143,6 +143,14 @@ class Nvme:
                 region.write(memory, can_reference_source_data_indefinitely=True).result()
 
 
+def open_for_reading(path: Path, *, is_direct: bool) -> int:
+    """Past the page cache, if that is asked for and the file system allows it."""
+    if is_direct:
+        with contextlib.suppress(AttributeError, OSError):
+            return os.open(path, os.O_RDONLY | os.O_DIRECT)
+    return os.open(path, os.O_RDONLY)
+
+
 def _direct(verb: str, path: Path, memory: np.ndarray, offset: int) -> None:
     move: Callable[..., int] = os.preadv if verb == "read" else os.pwritev
     flags = os.O_RDONLY if verb == "read" else os.O_WRONLY | os.O_CREAT

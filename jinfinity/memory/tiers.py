@@ -1,6 +1,6 @@
 """Holds every slot in its tier, and the pool of buffers through which the disk is reached."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -8,12 +8,13 @@ import numpy as np
 
 from jinfinity.config import Tier
 from jinfinity.errors import Error
-from jinfinity.layout import Box, blocks, extents, intersect, outside, slices, volume, within
+from jinfinity.layout import Box, blocks, extents, intersect, slices, volume, within
 from jinfinity.memory import device as transfers
 from jinfinity.memory.device import Links
 from jinfinity.memory.host import allocate
 from jinfinity.memory.nvme import Nvme
-from jinfinity.memory.slots import FILE_BYTES, PAGE, Entry, Slot, round_up, stored_bytes
+from jinfinity.memory.origin import Origin, parts
+from jinfinity.memory.slots import FILE_BYTES, PAGE, Entry, Slot, round_up
 from jinfinity.memory.swap import check_free
 
 Source = Callable[[Entry, Box], Any]
@@ -33,6 +34,8 @@ class Tiers:
         self._arrived: list[Slot] = []
         self._nvme_dirs, self._nvme_io = nvme_dirs, nvme_io
         self._nvme: Nvme | None = None
+        self._origin: Origin | None = None
+        self._in_place: set[Slot] = set()
 
     @property
     def nvme(self) -> Nvme:
@@ -41,13 +44,26 @@ class Tiers:
             self._nvme = Nvme(self._nvme_dirs, self._nvme_io)
         return self._nvme
 
+    def leave_in_place(self, slots: Iterable[Slot], sources: Mapping[int, Any]) -> None:
+        """Until `clear`, these slots never change, and on disk they are their leaves' sources."""
+        self._origin = Origin(sources, is_direct=self._nvme_io != "tensorstore")
+        self._in_place = set(slots)
+
+    def load(self, slot: Slot, memory: np.ndarray) -> None:
+        """Reads a slot from the disk tier."""
+        (self._origin if self._origin and slot in self._in_place else self.nvme).read(slot, memory)
+
     def memory(self, slot: Slot) -> np.ndarray:
         """The bytes of a slot on the host."""
         return self._memory[slot]
 
     def check_disk(self, wanted: Mapping[Slot, Tier]) -> None:
-        if self._nvme_dirs and (need := stored_bytes(wanted, "nvme")):
-            check_free(self._nvme_dirs, need, stored_bytes(self.tiers, "nvme"))
+        need, held = (
+            sum(slot.nbytes for slot in tiers if self._is_swapped(slot, tiers[slot]))
+            for tiers in (wanted, self.tiers)
+        )
+        if need:
+            check_free(self._nvme_dirs, need, held)
 
     def arrange(self, wanted: Mapping[Slot, Tier], pool_bytes: int) -> None:
         """Drops, moves and creates slots until they are as `wanted`. New ones hold nothing yet."""
@@ -69,14 +85,15 @@ class Tiers:
 
     def fill(self, slot: Slot, source: Source) -> None:
         """Gives a slot its first contents, asking `source` for a few megabytes at a time."""
+        if self.tiers[slot] == "nvme" and slot in self._in_place:
+            return
         memory = self._memory[slot] if slot in self._memory else allocate(slot.nbytes)
         for entry, view in zip(slot.entries, slot.views(memory), strict=True):
-            for piece, target in entry.form.unpadded(view):
-                for box in blocks(piece, FILE_BYTES // entry.dtype.itemsize) if target.size else ():
-                    block = np.asarray(source(entry, outside(box, entry.window.box)))
-                    # A weight too large for float16 becomes infinite, as it does in JAX.
-                    with np.errstate(over="ignore"):
-                        target[slices(within(box, piece))] = block
+            for box, target in parts(entry, view, FILE_BYTES):
+                block = np.asarray(source(entry, box))
+                # A weight too large for float16 becomes infinite, as it does in JAX.
+                with np.errstate(over="ignore"):
+                    target[...] = block
         self._store(slot, memory)
 
     def bring_to_rest(self) -> None:
@@ -108,6 +125,14 @@ class Tiers:
                 self._read_from_disk(slot, entry, offset, within(common, piece), into[where])
             count += volume(common)
         return count
+
+    def write(self, slot: Slot, index: int, box: Box, values: np.ndarray) -> None:
+        """Sets a box of an entry, on one device or the host."""
+        arrays = self.arrays[slot]
+        if self.tiers[slot] == "device":
+            arrays[index] = transfers.updated(arrays[index], values, [start for start, _ in box])
+        else:
+            arrays[index][slices(box)] = values
 
     def download(self, slot: Slot, arrays: Sequence[Any], views: Sequence[np.ndarray]) -> None:
         """Copies a slot from the device tier."""
@@ -142,7 +167,7 @@ class Tiers:
         return True
 
     def drop(self, slot: Slot) -> None:
-        if self.tiers.pop(slot) == "nvme":
+        if self._is_swapped(slot, self.tiers.pop(slot)):
             self.nvme.remove(slot)
         self.arrays.pop(slot, None)
         self._memory.pop(slot, None)
@@ -154,9 +179,13 @@ class Tiers:
         self._memory.clear()
         self._arrived.clear()
         self.pool = allocate(0)
-        if self._nvme is not None:
-            self._nvme.close()
-            self._nvme = None
+        for disk in (self._nvme, self._origin):
+            if disk is not None:
+                disk.close()
+        self._nvme, self._origin, self._in_place = None, None, set()
+
+    def _is_swapped(self, slot: Slot, tier: Tier) -> bool:
+        return tier == "nvme" and slot not in self._in_place
 
     def _read_from_disk(
         self, slot: Slot, entry: Entry, offset: int, box: Box, into: np.ndarray
@@ -175,23 +204,23 @@ class Tiers:
             into[slices(within(common, box))] = stored[slices(within(common, block))]
 
     def _create(self, slot: Slot, tier: Tier) -> None:
-        if tier == "nvme":
+        if self._is_swapped(slot, tier):
             self.nvme.create(slot)
         elif tier == "host":
             self._memory[slot] = allocate(slot.nbytes)
             self.arrays[slot] = slot.views(self._memory[slot])
-        else:
+        elif tier == "device":
             self.arrays[slot] = []
         self.tiers[slot] = tier
 
     def _store(self, slot: Slot, memory: np.ndarray) -> None:
-        if self.tiers[slot] == "nvme":
+        if self._is_swapped(slot, self.tiers[slot]):
             self.nvme.write(slot, memory)
         elif self.tiers[slot] == "device":
             # Nothing else holds `memory`, so the device may keep it.
             self.arrays[slot] = self.links.lend(slot.views(memory), [x.form for x in slot.entries])
             self._arrived.append(slot)
-        else:
+        elif self.tiers[slot] == "host":
             self._memory[slot], self.arrays[slot] = memory, slot.views(memory)
 
     def _move(self, slot: Slot, target: Tier) -> None:
@@ -204,7 +233,7 @@ class Tiers:
         """The bytes of a slot: its own if it is on the host, and otherwise a copy."""
         memory = self._memory[slot] if slot in self._memory else allocate(slot.nbytes)
         if self.tiers[slot] == "nvme":
-            self.nvme.read(slot, memory)
+            self.load(slot, memory)
         elif self.tiers[slot] == "device" and self.arrays[slot]:
             self.download(slot, self.arrays[slot], slot.views(memory))
         return memory

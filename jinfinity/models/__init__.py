@@ -1,4 +1,4 @@
-"""GPT-2 and Llama as plain Flax NNX modules, loaded lazily from Hugging Face checkpoints."""
+"""Language models as plain Flax NNX modules, loaded lazily from Hugging Face checkpoints."""
 
 from jinfinity.models.pretrained import from_pretrained
 

@@ -4,9 +4,10 @@ from dataclasses import dataclass
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 
-from jinfinity.models.layers import CausalLM, Table, causal_attention, constant, normal
+from jinfinity.models.layers import Attend, CausalLM, Table, causal_attention, constant, normal
 from jinfinity.models.options import Options
 
 
@@ -77,9 +78,9 @@ class Attention(nnx.Module):
         self.c_attn = Dense(config.features, 3 * config.features, config.init_std, rngs)
         self.c_proj = Dense(config.features, config.features, _residual_std(config), rngs)
 
-    def __call__(self, x: jax.Array) -> jax.Array:
+    def __call__(self, x: jax.Array, attend: Attend) -> jax.Array:
         fused = self.c_attn(x).reshape(*x.shape[:2], 3 * self.heads, -1)
-        return self.c_proj(causal_attention(*jnp.split(fused, 3, axis=2)).reshape(x.shape))
+        return self.c_proj(attend(*jnp.split(fused, 3, axis=2)).reshape(x.shape))
 
 
 class MLP(nnx.Module):
@@ -99,8 +100,8 @@ class Block(nnx.Module):
         self.ln_2 = LayerNorm(config)
         self.mlp = MLP(config, rngs)
 
-    def __call__(self, x: jax.Array) -> jax.Array:
-        x = x + self.attn(self.ln_1(x))
+    def __call__(self, x: jax.Array, attend: Attend) -> jax.Array:
+        x = x + self.attn(self.ln_1(x), attend)
         return x + self.mlp(self.ln_2(x))
 
 
@@ -111,15 +112,16 @@ class Trunk(nnx.Module):
         self.h = nnx.List([Block(config, rngs) for _ in range(config.layers)])
         self.ln_f = LayerNorm(config)
 
-    def __call__(self, tokens: jax.Array) -> jax.Array:
-        x = self.wte(tokens) + self.wpe.weight[: tokens.shape[1]][None]
+    def __call__(self, x: jax.Array, attend: Attend) -> jax.Array:
         for block in self.h:
-            x = block(x)
+            x = block(x, attend)
         return self.ln_f(x)
 
 
 class GPT2(CausalLM):
     embedding_name = "transformer.wte.weight"
+    trunk = "transformer."
+    activation = "GELU"
     buffer_suffixes = (".attn.bias", ".attn.masked_bias")
 
     def __init__(self, config: GPT2Config, *, rngs: nnx.Rngs) -> None:
@@ -130,7 +132,14 @@ class GPT2(CausalLM):
             self.lm_head = Table(config.vocab_size, config.features, config.init_std, rngs)
 
     def hidden(self, tokens: jax.Array) -> jax.Array:
-        return self.transformer(tokens)
+        x = self.transformer.wte(tokens) + self.transformer.wpe.weight[: tokens.shape[1]][None]
+        return self.transformer(x, causal_attention)
+
+    def embed(self, tokens: np.ndarray, positions: np.ndarray) -> np.ndarray:
+        return self.transformer.wte.look_up(tokens) + self.transformer.wpe.look_up(positions)
+
+    def advance(self, embedded: jax.Array, attend: Attend) -> jax.Array:
+        return self.transformer(embedded.astype(self.head().dtype), attend)
 
     def head(self) -> jax.Array:
         return (self.transformer.wte if self.config.tied else self.lm_head).weight[...]

@@ -1,9 +1,12 @@
 """What the models share. Weights have PyTorch's names and shapes, so no file needs a transpose."""
 
-from typing import ClassVar
+import functools
+from collections.abc import Callable
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 
 from jinfinity.errors import Error
@@ -14,23 +17,42 @@ _QUERY_BLOCK = 256
 _MAX_QUERY_BLOCKS = 4
 
 
-class CausalLM(nnx.Module):
-    """A next-token model: a trunk that gives hidden states, and a table that scores them."""
+Attend = Callable[..., jax.Array]
+"""Has the arguments of `causal_attention`, and is called once for each layer in turn."""
+
+
+class Model(nnx.Module):
+    """What can be loaded, and can generate with a cache that it knows nothing of."""
 
     embedding_name: ClassVar[str]
-    """The embedding's tensor in a checkpoint. Its first component names the trunk."""
+    """The embedding's tensor in a checkpoint."""
+    trunk: ClassVar[str]
+    """The prefix that a checkpoint of the trunk alone leaves out."""
     buffer_suffixes: ClassVar[tuple[str, ...]]
-    """Tensors that older checkpoints hold, but that follow from the configuration."""
+    """Tensors that older checkpoints hold, but that follow from the rest."""
 
     vocab_size: int
     context_length: int
+    activation: str
 
-    def hidden(self, tokens: jax.Array) -> jax.Array:
-        """Final hidden states, `[batch, seq, features]`."""
+    def embed(self, tokens: np.ndarray, positions: np.ndarray) -> Any:
+        """The input of `advance`. It runs on the host, and reads only the rows that it needs."""
         raise NotImplementedError
 
     def head(self) -> jax.Array:
         """The output table, `[vocabulary, features]`."""
+        raise NotImplementedError
+
+
+class CausalLM(Model):
+    """A next-token model: a trunk that gives hidden states, and a table that scores them."""
+
+    def advance(self, embedded: Any, attend: Attend) -> jax.Array:
+        """The hidden states of further tokens."""
+        raise NotImplementedError
+
+    def hidden(self, tokens: jax.Array) -> jax.Array:
+        """Final hidden states, `[batch, seq, features]`."""
         raise NotImplementedError
 
     def __call__(self, tokens: jax.Array) -> jax.Array:
@@ -65,6 +87,33 @@ class Table(nnx.Module):
     def __call__(self, indices: jax.Array) -> jax.Array:
         return jnp.take(self.weight[...], indices, axis=0)
 
+    def look_up(self, indices: np.ndarray) -> np.ndarray:
+        """The same on the host, where the table may be lazy."""
+        table, (rows, inverse) = self.weight.get_value(), np.unique(indices, return_inverse=True)
+        found = np.stack([np.asarray(table[int(row)], np.float32) for row in rows])
+        return found[inverse.reshape(indices.shape)]
+
+
+class Linear(nnx.Module):
+    def __init__(self, inputs: int, outputs: int, bias: bool, std: float, rngs: nnx.Rngs) -> None:
+        self.weight = normal((outputs, inputs), std, rngs)
+        self.bias = constant(outputs, 0) if bias else None
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        y = project(x, self.weight[...])
+        return y if self.bias is None else y + self.bias[...][None, None]
+
+
+class RMSNorm(nnx.Module):
+    def __init__(self, features: int, eps: float) -> None:
+        self.eps = eps
+        self.weight = constant(features, 1)
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        wide = x.astype(jnp.float32)
+        unit = wide * jax.lax.rsqrt(jnp.square(wide).mean(-1, keepdims=True) + self.eps)
+        return unit.astype(x.dtype) * self.weight[...][None, None]
+
 
 def normal(shape: tuple[int, ...], std: float, rngs: nnx.Rngs) -> nnx.Param:
     return nnx.Param(std * jax.random.normal(rngs.params(), shape, jnp.float32))
@@ -80,11 +129,16 @@ def project(x: jax.Array, weight: jax.Array) -> jax.Array:
     return rows.reshape(*x.shape[:-1], -1)
 
 
-def causal_attention(queries: jax.Array, keys: jax.Array, values: jax.Array) -> jax.Array:
+def causal_attention(
+    queries: jax.Array, keys: jax.Array, values: jax.Array, window: int | None = None
+) -> jax.Array:
     """Attention over `[batch, seq, heads, width]`. Queries may have a multiple of the keys' heads.
 
     One key head is visited at a time and its scores are recomputed in the backward pass. On the
     CPU that is faster than all heads at once, and needs a fraction of the temporaries.
+
+    Args:
+        window: How many of the latest tokens each one sees, itself included.
     """
     batch, length, heads, width = keys.shape
     grouped = (queries * width**-0.5).reshape(batch, length, heads, -1, width)
@@ -93,11 +147,15 @@ def causal_attention(queries: jax.Array, keys: jax.Array, values: jax.Array) -> 
         keys.transpose(2, 0, 1, 3),
         values.transpose(2, 0, 1, 3),
     )
-    return jax.lax.map(_attend, by_head).transpose(1, 3, 0, 2, 4).reshape(queries.shape)
+    return (
+        jax.lax.map(lambda head: _attend(head, window), by_head)
+        .transpose(1, 3, 0, 2, 4)
+        .reshape(queries.shape)
+    )
 
 
-@jax.checkpoint
-def _attend(head: tuple[jax.Array, jax.Array, jax.Array]) -> jax.Array:
+@functools.partial(jax.checkpoint, static_argnums=1)
+def _attend(head: tuple[jax.Array, jax.Array, jax.Array], window: int | None) -> jax.Array:
     queries, keys, values = head
     length = keys.shape[1]
     size = max(_QUERY_BLOCK, -(-length // _MAX_QUERY_BLOCKS))
@@ -111,6 +169,8 @@ def _attend(head: tuple[jax.Array, jax.Array, jax.Array]) -> jax.Array:
             preferred_element_type=jnp.float32,
         )
         visible = jnp.arange(start, stop)[:, None] >= jnp.arange(stop)[None, :]
+        if window is not None and window < stop:
+            visible &= jnp.arange(start, stop)[:, None] < jnp.arange(stop)[None, :] + window
         scores = jnp.where(visible[None, None], scores, -jnp.inf)
         weights = jnp.exp(scores - jax.lax.stop_gradient(scores.max(-1, keepdims=True)))
         mixed = jnp.einsum("bgqk,bkd->bgqd", weights.astype(values.dtype), values[:, :stop])

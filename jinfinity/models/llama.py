@@ -1,4 +1,4 @@
-"""Llama (Touvron et al., 2023), with the tensor names of transformers' LlamaForCausalLM."""
+"""Llama (Touvron et al., 2023), and with it Qwen2 and Mistral, with transformers' tensor names."""
 
 import math
 from dataclasses import dataclass
@@ -8,7 +8,14 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from jinfinity.models.layers import CausalLM, Table, causal_attention, constant, normal, project
+from jinfinity.models.layers import (
+    Attend,
+    CausalLM,
+    Linear,
+    RMSNorm,
+    Table,
+    causal_attention,
+)
 from jinfinity.models.options import Options
 
 _Rotation = tuple[np.ndarray, np.ndarray]
@@ -62,8 +69,8 @@ class Rope:
             theta=theta, factor=rope.number("factor"), ramp=(low * one_turn, high * one_turn)
         )
 
-    def rotation(self, length: int, width: int) -> _Rotation:
-        """Cosines and sines, `[1, length, 1, width / 2]`.
+    def rotation(self, positions: np.ndarray, width: int) -> _Rotation:
+        """Cosines and sines, `[batch, seq, 1, width / 2]`, for positions `[batch, seq]`.
 
         They are NumPy constants because XLA would fuse their computation into every head.
         """
@@ -71,8 +78,8 @@ class Rope:
         kept = 0.0 if self.ramp is None else np.interp(frequencies, self.ramp, (0, 1))
         frequencies *= kept + (1 - kept) / self.factor
         # Checkpoints were trained with angles rounded to float32.
-        angles = np.outer(np.arange(length, dtype=np.float32), frequencies.astype(np.float32))
-        return np.cos(angles)[None, :, None], np.sin(angles)[None, :, None]
+        angles = positions[..., None, None].astype(np.float32) * frequencies.astype(np.float32)
+        return np.cos(angles), np.sin(angles)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -88,7 +95,10 @@ class LlamaConfig:
     rope: Rope = Rope()
     tied: bool = False
     attention_bias: bool = False
+    output_bias: bool = False
     mlp_bias: bool = False
+    window: int | None = None
+    unwindowed_layers: int = 0
     norm_eps: float = 1e-6
     init_std: float = 0.02
 
@@ -96,7 +106,9 @@ class LlamaConfig:
     def from_options(cls, options: Options) -> "LlamaConfig":
         options.choice("hidden_act", "silu", "swish")
         options.choice("rope_interleaved", False)
-        options.choice("sliding_window", None)
+        kind, layers = options.get("model_type"), options.count("num_hidden_layers", 32)
+        has_bias = kind == "llama" and options.flag("attention_bias", False)
+        window, unwindowed = _window(options, layers)
         features, heads = (
             options.count("hidden_size", 4096),
             options.count("num_attention_heads", 32),
@@ -114,56 +126,59 @@ class LlamaConfig:
             context_length=options.count("max_position_embeddings", 2048),
             features=features,
             mlp_features=options.count("intermediate_size", 11008),
-            layers=options.count("num_hidden_layers", 32),
+            layers=layers,
             heads=heads,
             kv_heads=kv_heads,
             head_width=head_width,
             rope=Rope.from_options(options),
             tied=options.flag("tie_word_embeddings", False),
-            attention_bias=options.flag("attention_bias", False),
-            mlp_bias=options.flag("mlp_bias", False),
+            attention_bias=has_bias or kind == "qwen2",
+            output_bias=has_bias,
+            mlp_bias=kind == "llama" and options.flag("mlp_bias", False),
+            window=window,
+            unwindowed_layers=unwindowed,
             norm_eps=options.number("rms_norm_eps", 1e-6),
             init_std=options.number("initializer_range", 0.02),
         )
 
 
-class Linear(nnx.Module):
-    def __init__(self, inputs: int, outputs: int, bias: bool, std: float, rngs: nnx.Rngs) -> None:
-        self.weight = normal((outputs, inputs), std, rngs)
-        self.bias = constant(outputs, 0) if bias else None
-
-    def __call__(self, x: jax.Array) -> jax.Array:
-        y = project(x, self.weight[...])
-        return y if self.bias is None else y + self.bias[...][None, None]
-
-
-class RMSNorm(nnx.Module):
-    def __init__(self, config: LlamaConfig) -> None:
-        self.eps = config.norm_eps
-        self.weight = constant(config.features, 1)
-
-    def __call__(self, x: jax.Array) -> jax.Array:
-        wide = x.astype(jnp.float32)
-        unit = wide * jax.lax.rsqrt(jnp.square(wide).mean(-1, keepdims=True) + self.eps)
-        return unit.astype(x.dtype) * self.weight[...][None, None]
+def _window(options: Options, layers: int) -> tuple[int | None, int]:
+    """The sliding window, and the number of first layers that do not use it."""
+    kind = options.get("model_type")
+    if kind == "llama":
+        options.choice("sliding_window", None)
+    else:
+        options.choice("mlp_bias", False)
+        options.choice("attention_bias", kind == "qwen2")
+        options.choice("use_mrope", False)
+    is_used = kind == "mistral" or options.flag("use_sliding_window", False)
+    # Only an explicit null means that there is none.
+    is_used = is_used and kind != "llama" and options.values.get("sliding_window", 1) is not None
+    first = options.get("max_window_layers", 28) if kind == "qwen2" else 0
+    if type(first) is not int:
+        raise options.invalid("max_window_layers", "an integer")
+    kinds = ("sliding" if is_used and layer >= first else "full" for layer in range(layers))
+    options.choice("layer_types", [f"{x}_attention" for x in kinds])
+    return options.count("sliding_window", 4096) if is_used else None, first
 
 
 class Attention(nnx.Module):
-    def __init__(self, config: LlamaConfig, rngs: nnx.Rngs) -> None:
+    def __init__(self, config: LlamaConfig, layer: int, rngs: nnx.Rngs) -> None:
+        self.window = config.window if layer >= config.unwindowed_layers else None
         self.width = config.head_width
         wide, narrow = config.heads * self.width, config.kv_heads * self.width
         init = (config.attention_bias, config.init_std, rngs)
         self.q_proj = Linear(config.features, wide, *init)
         self.k_proj = Linear(config.features, narrow, *init)
         self.v_proj = Linear(config.features, narrow, *init)
-        self.o_proj = Linear(wide, config.features, *init)
+        self.o_proj = Linear(wide, config.features, config.output_bias, *init[1:])
 
-    def __call__(self, x: jax.Array, rotation: _Rotation) -> jax.Array:
+    def __call__(self, x: jax.Array, rotation: _Rotation, attend: Attend) -> jax.Array:
         queries, keys, values = (
             projection(x).reshape(*x.shape[:2], -1, self.width)
             for projection in (self.q_proj, self.k_proj, self.v_proj)
         )
-        mixed = causal_attention(_rotate(queries, rotation), _rotate(keys, rotation), values)
+        mixed = attend(_rotate(queries, rotation), _rotate(keys, rotation), values, self.window)
         return self.o_proj(mixed.reshape(*x.shape[:2], -1))
 
 
@@ -179,32 +194,33 @@ class MLP(nnx.Module):
 
 
 class Block(nnx.Module):
-    def __init__(self, config: LlamaConfig, rngs: nnx.Rngs) -> None:
-        self.input_layernorm = RMSNorm(config)
-        self.self_attn = Attention(config, rngs)
-        self.post_attention_layernorm = RMSNorm(config)
+    def __init__(self, config: LlamaConfig, layer: int, rngs: nnx.Rngs) -> None:
+        self.input_layernorm = RMSNorm(config.features, config.norm_eps)
+        self.self_attn = Attention(config, layer, rngs)
+        self.post_attention_layernorm = RMSNorm(config.features, config.norm_eps)
         self.mlp = MLP(config, rngs)
 
-    def __call__(self, x: jax.Array, rotation: _Rotation) -> jax.Array:
-        x = x + self.self_attn(self.input_layernorm(x), rotation)
+    def __call__(self, x: jax.Array, rotation: _Rotation, attend: Attend) -> jax.Array:
+        x = x + self.self_attn(self.input_layernorm(x), rotation, attend)
         return x + self.mlp(self.post_attention_layernorm(x))
 
 
 class Trunk(nnx.Module):
     def __init__(self, config: LlamaConfig, rngs: nnx.Rngs) -> None:
         self.embed_tokens = Table(config.vocab_size, config.features, config.init_std, rngs)
-        self.layers = nnx.List([Block(config, rngs) for _ in range(config.layers)])
-        self.norm = RMSNorm(config)
+        self.layers = nnx.List([Block(config, layer, rngs) for layer in range(config.layers)])
+        self.norm = RMSNorm(config.features, config.norm_eps)
 
-    def __call__(self, tokens: jax.Array, rotation: _Rotation) -> jax.Array:
-        x = self.embed_tokens(tokens)
+    def __call__(self, x: jax.Array, rotation: _Rotation, attend: Attend) -> jax.Array:
         for block in self.layers:
-            x = block(x, rotation)
+            x = block(x, rotation, attend)
         return self.norm(x)
 
 
 class Llama(CausalLM):
     embedding_name = "model.embed_tokens.weight"
+    trunk = "model."
+    activation = "gated SiLU"
     buffer_suffixes = (".rotary_emb.inv_freq",)
 
     def __init__(self, config: LlamaConfig, *, rngs: nnx.Rngs) -> None:
@@ -215,8 +231,17 @@ class Llama(CausalLM):
             self.lm_head = Table(config.vocab_size, config.features, config.init_std, rngs)
 
     def hidden(self, tokens: jax.Array) -> jax.Array:
-        rotation = self.config.rope.rotation(tokens.shape[1], self.config.head_width)
-        return self.model(tokens, rotation)
+        rotation = self.config.rope.rotation(
+            np.arange(tokens.shape[1])[None], self.config.head_width
+        )
+        return self.model(self.model.embed_tokens(tokens), rotation, causal_attention)
+
+    def embed(self, tokens: np.ndarray, positions: np.ndarray) -> tuple[np.ndarray, _Rotation]:
+        rotation = self.config.rope.rotation(positions, self.config.head_width)
+        return self.model.embed_tokens.look_up(tokens), rotation
+
+    def advance(self, embedded: tuple[jax.Array, _Rotation], attend: Attend) -> jax.Array:
+        return self.model(embedded[0].astype(self.head().dtype), embedded[1], attend)
 
     def head(self) -> jax.Array:
         return (self.model.embed_tokens if self.config.tied else self.lm_head).weight[...]

@@ -16,24 +16,26 @@ from jinfinity.checkpoint import safetensors
 from jinfinity.checkpoint.safetensors import StoredTensor
 from jinfinity.errors import Error
 from jinfinity.models.gpt2 import GPT2, GPT2Config
-from jinfinity.models.layers import CausalLM
+from jinfinity.models.layers import Model
 from jinfinity.models.llama import Llama, LlamaConfig
 from jinfinity.models.options import Options
 from jinfinity.models.sources import CONFIG_FILE, Source, open_source
+from jinfinity.models.t5 import T5, T5Config
 
 WEIGHTS_FILE = "model.safetensors"
 INDEX_FILE = f"{WEIGHTS_FILE}.index.json"
 
 _HEAD = "lm_head.weight"
 _FLOATS = (np.dtype(np.float32), np.dtype(np.float16), np.dtype(jnp.bfloat16))
-_ARCHITECTURES: dict[str, tuple[Callable[..., CausalLM], Callable[[Options], Any]]] = {
+_ARCHITECTURES: dict[str, tuple[Callable[..., Model], Callable[[Options], Any]]] = {
     "gpt2": (GPT2, GPT2Config.from_options),
-    "llama": (Llama, LlamaConfig.from_options),
+    **dict.fromkeys(("llama", "mistral", "qwen2"), (Llama, LlamaConfig.from_options)),
+    "t5": (T5, T5Config.from_options),
 }
 
 
-def from_pretrained(name_or_folder: str | os.PathLike[str]) -> CausalLM:
-    """A GPT-2 or Llama whose weights stay in their safetensors files until they are read.
+def from_pretrained(name_or_folder: str | os.PathLike[str]) -> Any:
+    """A GPT-2, Llama, Mistral, Qwen2 or T5 whose weights stay in their files until they are read.
 
     `model(tokens)` gives logits, and `model.loss(tokens)` the mean next-token loss. Weights are
     read as float32, whatever the files hold. The models have no dropout.
@@ -65,12 +67,12 @@ def parse_options(text: bytes, model: str) -> Options:
     return Options(values, origin)
 
 
-def build(options: Options, seed: int) -> CausalLM:
+def build(options: Options, seed: int) -> Model:
     """The model that `options` describes, with random weights."""
     return _build(options, nnx.Rngs(seed))
 
 
-def _build(options: Options, rngs: Any) -> CausalLM:
+def _build(options: Options, rngs: Any) -> Model:
     if options.get("model_type") is None:
         raise options.invalid("model_type", " or ".join(map(repr, _ARCHITECTURES)))
     model, configure = _ARCHITECTURES[options.choice("model_type", *_ARCHITECTURES)]
@@ -81,7 +83,7 @@ def _build(options: Options, rngs: Any) -> CausalLM:
     return model(configure(options), rngs=rngs)
 
 
-def outline(options: Options) -> CausalLM:
+def outline(options: Options) -> Model:
     """The same model with only the shapes of its weights."""
     # Tracing nnx.Rngs takes time quadratic in the number of keys.
     one_key = types.SimpleNamespace(params=lambda: jax.random.key(0))
@@ -96,7 +98,7 @@ def named_leaves(params: Any) -> dict[str, Any]:
     }
 
 
-def load_weights(model: CausalLM, source: Source) -> CausalLM:
+def load_weights(model: Model, source: Source) -> Model:
     """The outlined `model` with the lazy tensors of `source`, which must match it exactly."""
     graphdef, shapes = nnx.split(model)
     expected = named_leaves(shapes)
@@ -122,10 +124,9 @@ def _read_tensors(source: Source) -> dict[str, StoredTensor]:
     raise source.lacks(WEIGHTS_FILE)
 
 
-def _canonical(tensors: Mapping[str, StoredTensor], model: CausalLM) -> dict[str, StoredTensor]:
+def _canonical(tensors: Mapping[str, StoredTensor], model: Model) -> dict[str, StoredTensor]:
     """Drops buffers, and restores the prefix that a checkpoint of the trunk alone leaves out."""
-    trunk = model.embedding_name.partition(".")[0] + "."
-    prefix = "" if any(name.startswith(trunk) for name in tensors) else trunk
+    prefix = "" if any(name.startswith(model.trunk) for name in tensors) else model.trunk
     return {
         name if name == _HEAD else prefix + name: tensor
         for name, tensor in tensors.items()

@@ -32,6 +32,19 @@ class Training:
 
 
 @dataclass(frozen=True)
+class Keeping:
+    """What is special about the leaves of a stream.
+
+    Attributes:
+        in_place: Whether the disk tier is their sources themselves, and not swap files.
+        mutable: Those that are written between calls, and so stay off the disk.
+    """
+
+    in_place: bool = False
+    mutable: frozenset[int] = frozenset()
+
+
+@dataclass(frozen=True)
 class Division:
     """How state is divided among devices.
 
@@ -108,6 +121,10 @@ class Layout:
     chunks: tuple[Chunk, ...]
     homes: dict[Window, tuple[Chunk, int]]
     groups: dict[Chunk, tuple[Chunk, ...]]
+    keeping: Keeping
+
+    def is_mutable(self, chunk: Chunk) -> bool:
+        return chunk.weights.entries[0].window.leaf in self.keeping.mutable
 
     def chunks_of(self, windows: Sequence[Window]) -> list[Chunk]:
         return list(dict.fromkeys(self.homes[window][0] for window in windows))
@@ -122,6 +139,7 @@ def lay_out(
     training: Training | None,
     division: Division,
     limit: int,
+    keeping: Keeping,
 ) -> Layout:
     """Chunks of at most `limit` bytes of weights, or of one window, in the order of first use."""
     stages: dict[Window, set[int]] = defaultdict(set)
@@ -134,7 +152,8 @@ def lay_out(
     packs: list[list[Window]] = []
     filling: dict[object, tuple[list[Window], int]] = {}
     for window in dict.fromkeys([*stages, *cells]):
-        kind = (frozenset(stages[window]), packer.treatment(window), packer.split_leaf(window))
+        users = frozenset(stages[window]), window.leaf in keeping.mutable
+        kind = (users, packer.treatment(window), packer.split_leaf(window))
         size = volume(window.box) * packer.masters[window.leaf].itemsize
         windows, filled = filling.get(kind, ([], limit + 1))
         if filled + size > limit:
@@ -150,7 +169,7 @@ def lay_out(
         leaf = packer.split_leaf(windows[0])
         together[chunk if leaf is None else leaf].append(chunk)
     groups = {chunk: group for group in map(tuple, together.values()) for chunk in group}
-    return Layout(program.grids, chunks, homes, groups)
+    return Layout(program.grids, chunks, homes, groups, keeping)
 
 
 class _Packer:

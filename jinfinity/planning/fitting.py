@@ -8,7 +8,7 @@ import bisect
 import contextlib
 import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from jax.sharding import Sharding
 
@@ -16,7 +16,7 @@ from jinfinity.config import Config
 from jinfinity.errors import BudgetError
 from jinfinity.hardware import typical
 from jinfinity.memory.budgets import Budgets
-from jinfinity.planning.chunks import Division, Layout, Training, lay_out
+from jinfinity.planning.chunks import Division, Keeping, Layout, Training, lay_out
 from jinfinity.planning.misses import Miss, diagnose, explain, finer_tiles_may_help
 from jinfinity.planning.placement import Placed, ShortfallError, fastest, is_free, place
 from jinfinity.planning.simulation import COMPUTE
@@ -58,6 +58,7 @@ class Request:
     shared: Sequence[bool] = ()
     layout: Layout | None = None
     placement: Placement | None = None
+    keeping: Keeping = field(default_factory=Keeping)
 
     @property
     def leaves(self) -> Sequence[Value]:
@@ -172,7 +173,7 @@ class Fitter:
             # Each process stores only its share of a chunk.
             size = min(limit // 2, _CHUNK_BYTES * len(self._routines.spread.processes))
             layout = request.layout or lay_out(
-                program, request.leaves, training, request.division, size
+                program, request.leaves, training, request.division, size, request.keeping
             )
             self._works[id(program)] = Work(program, layout, training, self._routines)
         return self._works[id(program)]

@@ -122,7 +122,8 @@ def fastest(choices: Sequence[Placed], hardware: Hardware) -> Placed:
 class _Placer:
     def __init__(self, work: Work, budgets: Budgets, config: Config, hardware: Hardware) -> None:
         self._work, self._budgets, self._config, self._hardware = work, budgets, config, hardware
-        self._chunks = work.layout.chunks
+        self._chunks = sorted(work.layout.chunks, key=lambda x: not work.layout.is_mutable(x))
+        self._mutable = {x.weights for x in self._chunks if work.layout.is_mutable(x)}
         # In the order in which they deserve the host.
         self._settings: dict[Slot, str] = {}
         if config.activation_tier != "device":
@@ -130,6 +131,14 @@ class _Placer:
             latest_first = reversed(work.activations.values())
             self._settings |= dict.fromkeys(latest_first, config.activation_tier)
         self._settings |= {x.stale or x.weights: config.param_tier for x in self._chunks}
+        self._settings |= dict.fromkeys(self._mutable, "auto")
+        if work.layout.keeping.in_place:
+            idle = (
+                x
+                for x in self._chunks
+                if x not in work.last_visit and x.weights not in self._mutable
+            )
+            self._settings |= {x.weights: "nvme" for x in idle if config.param_tier == "auto"}
         for chunk in sorted(self._chunks, key=lambda chunk: not chunk.is_updated):
             self._settings |= dict.fromkeys(work.optimizer_slots(chunk), config.optimizer_tier)
 
@@ -169,14 +178,18 @@ class _Placer:
         for slot in map(self._work.served, self._chunks) if weights_first else ():
             if slot.resting <= room:
                 settings[slot], room = "device", room - slot.resting
-        for group in () if current else dict.fromkeys(self._work.layout.groups.values()):
+        for group in (
+            ()
+            if current
+            else dict.fromkeys(map(self._work.layout.groups.__getitem__, self._chunks))
+        ):
             slots = [slot for chunk in group for slot in self._busy_slots(chunk)]
             size = sum(slot.resting for slot in slots if settings[slot] == "auto")
             if size > room:
                 continue
             # Its gradient and the update's results are on the device for a moment too.
             passes = self._work.passes[group[0]]
-            moment = sum(chunk.gradient.resting for chunk in group)
+            moment = sum(chunk.gradient.resting for chunk in group if passes)
             scratches = (self._work.scratch(group, x, frozenset(slots)) for x in passes)
             moment += max((scratch() for scratch in scratches), default=0)
             if size + max(transient, moment) <= room:
@@ -225,10 +238,12 @@ class _Placer:
             scratch += 2 * max((slot.nbytes for slot in leaving), default=0)
         host, tiers = self._budgets.host_memory - scratch, placement.tiers
         least = max(trial.pool_bytes for trial in trials)
-        if (
-            self._config.nvme_dir is not None
-            and stored_bytes(tiers, "host") + _SHALLOW_POOL * least > host
-        ):
+        has_disk = self._config.nvme_dir is not None or self._work.layout.keeping.in_place
+        if has_disk and stored_bytes(tiers, "host") + _SHALLOW_POOL * least > host:
+            # With no swap files, there is nowhere to write.
+            unswapped = () if self._config.nvme_dir else self._work.activations.values()
+            staying = {*self._mutable, *unswapped}
+            undecided = [slot for slot in undecided if slot not in staying]
             tiers.update(dict.fromkeys(undecided, "nvme"))
             least = max(trial.pool_bytes for trial in self._trials(placement))
             room = host - stored_bytes(tiers, "host")

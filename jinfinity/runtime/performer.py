@@ -47,7 +47,7 @@ class Performer:
                 snapshot.protect(place)
         match action:
             case act.Read(target=Buffer() as buffer):
-                tiers.nvme.read(buffer.slot, self._memory(buffer))
+                tiers.load(buffer.slot, self._memory(buffer))
                 return buffer.slot.nbytes
             case act.Write(source=Buffer() | Slot() as source, target=Slot() as slot):
                 tiers.nvme.write(slot, self._memory(source))

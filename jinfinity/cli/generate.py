@@ -1,0 +1,32 @@
+"""`jinfinity generate`: standard output gets only the text."""
+
+import json
+import sys
+import warnings
+
+import jinfinity
+from jinfinity.cli import text
+from jinfinity.cli.settings import GenerateSettings
+from jinfinity.errors import Error
+
+
+def run(settings: GenerateSettings) -> int:
+    if (settings.prompt is None) == (settings.prompts is None):
+        raise Error('Give either prompt="Some text", or prompts=FILE with one on each line.')
+    lines = "".join(text.read_pieces(settings.prompts)).split("\n") if settings.prompts else []
+    with warnings.catch_warnings(record=True, action="always", category=UserWarning) as notes:
+        results = jinfinity.generate(
+            settings.model,
+            [line for line in lines if line.strip()] or settings.prompt,
+            settings.engine,
+            max_tokens=settings.max_tokens,
+            temperature=settings.temperature,
+            top_p=settings.top_p,
+            seed=settings.seed,
+            on_text=None if lines else lambda _, piece: print(piece, end="", flush=True),
+            sparse=settings.sparse,
+        )
+    print("\n".join(json.dumps(x, ensure_ascii=False) for x in results) if lines else "")
+    for note in notes:
+        print(f"jinfinity: {note.message}", file=sys.stderr)
+    return 0

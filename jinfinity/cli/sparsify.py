@@ -1,0 +1,22 @@
+"""`jinfinity sparsify`: prepares a ReLU model for `jinfinity generate sparse=...`."""
+
+import itertools
+
+from jinfinity.cli import text
+from jinfinity.cli.settings import SparsifySettings
+from jinfinity.inference import fitting, neurons
+from jinfinity.inference.generation import tokenizer_of
+from jinfinity.models import export, saved
+
+
+def run(settings: SparsifySettings) -> int:
+    export.check_vacant(settings.out)
+    found = saved.open_model(settings.model)
+    neurons.relu_layers(found.model)
+    pieces = map(tokenizer_of(found).encode, text.read_pieces(settings.data))
+    tokens = list(itertools.islice(itertools.chain.from_iterable(pieces), settings.tokens))
+    print(f"Running {settings.model} on {len(tokens):,} tokens...", flush=True)
+    end, options = found.options.get("eos_token_id", 1), (settings.rank, settings.density)
+    count = fitting.sparsify(found.model, tokens, end, settings.out, settings.engine, *options)
+    print(f"Fitted each layer's predictor to {count:,} inputs. Generate with sparse={settings.out}")
+    return 0

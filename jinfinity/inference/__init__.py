@@ -1,0 +1,1 @@
+"""Generation, its cache, and sparse feed-forward layers."""

@@ -1,0 +1,128 @@
+"""From prompts to their continuations."""
+
+import contextlib
+import json
+import os
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from jinfinity.config import Config
+from jinfinity.errors import Error
+from jinfinity.inference.decoding import Decoder
+from jinfinity.inference.neurons import open_sparse
+from jinfinity.inference.sampling import Sampling, Transcript
+from jinfinity.models import saved
+from jinfinity.models.export import TOKENIZER_FILE
+from jinfinity.models.layers import Model
+from jinfinity.models.options import Options
+from jinfinity.models.t5 import T5
+from jinfinity.models.tokenizer import Tokenizer
+
+
+def complete(
+    model: Any,
+    prompts: Sequence[Any],
+    config: Config,
+    sampling: Sampling,
+    on_text: Callable[[int, str], Any] | None,
+    sparse: str | os.PathLike[str] | None,
+) -> list[Any]:
+    """Text for each prompt that is text, and tokens for each that is tokens."""
+    found = _open(model)
+    tokenizer = tokenizer_of(found) if any(isinstance(x, str) for x in prompts) else None
+    rows = [checked_prompt(found, tokenizer, prompt) for prompt in prompts]
+    is_causal, context = not isinstance(found.model, T5), found.model.context_length
+    limits = [min(sampling.max_tokens, context - is_causal * len(row)) for row in rows]
+    scripts = {
+        row: Transcript(tokenizer.decode, rows[row] if is_causal else [])
+        for row, prompt in enumerate(prompts)
+        if tokenizer and isinstance(prompt, str)
+    }
+    outputs: list[list[int]] = [[] for _ in rows]
+    texts, ends = dict.fromkeys(scripts, ""), _end_tokens(found)
+    with contextlib.ExitStack() as stack:
+        feed = None
+        if sparse is not None:
+            neurons, config = open_sparse(sparse, found.model, config)
+            feed = stack.enter_context(contextlib.closing(neurons)).feed
+        if any(limits):
+            decoder = Decoder(found.model, rows, max(limits) - 1, config, feed)
+            stack.callback(decoder.close)
+            for row, token, is_last in sample(decoder, sampling, limits, ends):
+                outputs[row].append(token)
+                said = [] if token in ends else [token]
+                if row in scripts and (news := scripts[row].add(said, is_last=is_last)):
+                    texts[row] += news
+                    if on_text:
+                        on_text(row, news)
+    if any(len(x) < sampling.max_tokens and x[-1] not in ends for x in outputs):
+        warnings.warn(f"The text ends early, at the model's context of {context}.", stacklevel=3)
+    return [texts.get(row, tokens) for row, tokens in enumerate(outputs)]
+
+
+def sample(
+    decoder: Decoder, sampling: Sampling, limits: Sequence[int], ends: Sequence[int]
+) -> Iterator[tuple[int, int, bool]]:
+    """Each row's tokens as they come, and whether that is its last."""
+    running, tokens = set(range(len(limits))), np.zeros(len(limits), np.int32)
+    for step in range(max(limits)):
+        for row in sorted(running):
+            tokens[row] = token = sampling.choose(decoder.logits[row], row, step)
+            if is_last := token in ends or step + 1 == limits[row]:
+                running.remove(row)
+            yield row, token, is_last
+        if not running:
+            return
+        decoder.append(tokens.copy())
+
+
+def tokenizer_of(found: saved.Saved) -> Tokenizer:
+    if TOKENIZER_FILE not in found.companions:
+        raise Error(
+            f"{found.origin} has no {TOKENIZER_FILE}. Pass token ids, or the name or folder of a "
+            "model that has one."
+        )
+    return Tokenizer(found.companions[TOKENIZER_FILE], f"{TOKENIZER_FILE} of {found.origin}")
+
+
+def checked_prompt(found: saved.Saved, tokenizer: Tokenizer | None, prompt: Any) -> list[int]:
+    model, start = found.model, found.options.get("bos_token_id")
+    is_text = tokenizer is not None and isinstance(prompt, str)
+    tokens = np.asarray(
+        tokenizer.encode(prompt, is_prompt=True) if tokenizer and is_text else prompt
+    )
+    if tokens.shape == (0,):
+        if type(start) is not int:
+            raise Error("A prompt is empty, and the model has no start token. Give it some text.")
+        tokens = np.array([start])
+    if tokens.ndim != 1 or tokens.dtype.kind not in "iu":
+        raise Error("A prompt is neither text nor a list of token ids. Pass one of those.")
+    if tokens.min() < 0 or tokens.max() >= model.vocab_size:
+        raise Error(f"A prompt has a token that the model lacks. Use 0 to {model.vocab_size - 1}.")
+    if len(tokens) > (most := model.context_length - (not isinstance(model, T5))):
+        raise Error(
+            f"A prompt has {len(tokens)} tokens, but the model's context is "
+            f"{model.context_length}. Shorten it to {most} or fewer."
+        )
+    return tokens.tolist()
+
+
+def _open(model: Any) -> saved.Saved:
+    if isinstance(model, Model):
+        return saved.Saved(model, Options({}, "the model"), {}, "A model object")
+    if not isinstance(model, str | os.PathLike):
+        raise Error(
+            f"model is a {type(model).__name__}. Pass a name, a folder or what from_pretrained "
+            "returns. For a model of your own, use jinfinity.stream."
+        )
+    return saved.open_model(model)
+
+
+def _end_tokens(found: saved.Saved) -> list[int]:
+    ends = found.options.get("eos_token_id")
+    with contextlib.suppress(KeyError, ValueError, TypeError):
+        ends = json.loads(found.companions["generation_config.json"])["eos_token_id"]
+    return [] if ends is None else np.ravel(ends).tolist()

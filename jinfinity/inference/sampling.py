@@ -1,0 +1,75 @@
+"""Chooses tokens, and turns them into text as they come."""
+
+import math
+import numbers
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from jinfinity.errors import Error
+
+_PIECES_KEPT = 4
+_LONGEST_WAIT = 8
+
+
+@dataclass(frozen=True)
+class Sampling:
+    max_tokens: int
+    temperature: float
+    top_p: float
+    seed: int
+
+    def __post_init__(self) -> None:
+        rules: dict[str, tuple[type, Callable[[float], bool], str]] = {
+            "max_tokens": (numbers.Integral, lambda x: x >= 0, "an integer from 0 up"),
+            "temperature": (numbers.Real, lambda x: 0 <= x < math.inf, "a number from 0 up"),
+            "top_p": (numbers.Real, lambda x: 0 < x <= 1, "a number above 0, and at most 1"),
+            "seed": (numbers.Integral, lambda x: x >= 0, "an integer from 0 up"),
+        }
+        for name, (kind, allows, expected) in rules.items():
+            value = getattr(self, name)
+            if not (isinstance(value, kind) and allows(value)):  # type: ignore[arg-type]
+                raise Error(f"{name}={value!r} is not valid. Give {expected}.")
+        if self.top_p < 1 and not self.temperature:
+            raise Error("top_p has no effect on greedy decoding. Set temperature too, such as 0.8.")
+
+    def choose(self, logits: np.ndarray, row: int, step: int) -> int:
+        """A row's draw depends on no other row."""
+        if not np.isfinite(logits.max()):
+            raise Error("The model's logits are not finite. Check its weights, or use float32.")
+        if not self.temperature:
+            return int(logits.argmax())
+        order = np.argsort(-logits, kind="stable")
+        with np.errstate(over="ignore"):
+            scaled = (logits[order].astype(np.float64) - logits.max()) / self.temperature
+        totals = np.exp(scaled).cumsum()
+        last = np.searchsorted(totals, self.top_p * totals[-1])
+        draw = np.random.default_rng([self.seed, row, step]).random()
+        return int(order[np.searchsorted(totals, draw * totals[last])])
+
+
+class Transcript:
+    """The text that follows a prompt. A token alone may lose its space or be half a character."""
+
+    def __init__(self, decode: Callable[[Sequence[int]], str], prompt: Sequence[int]) -> None:
+        self._decode, self._pieces = decode, deque([list(prompt)], _PIECES_KEPT)
+        self._waiting: list[int] = []
+
+    def add(self, tokens: Sequence[int], *, is_last: bool) -> str:
+        """The text that they complete."""
+        self._waiting += tokens
+        news = ""
+        while self._waiting:
+            context = [token for piece in self._pieces for token in piece]
+            text = self._decode([*context, *self._waiting])
+            if not text.endswith("\ufffd"):
+                self._pieces.append(self._waiting)
+                news, self._waiting = news + text[len(self._decode(context)) :], []
+            elif is_last or len(self._waiting) > _LONGEST_WAIT:
+                # No character will come of it, and it would spoil those around it.
+                news += self._decode([self._waiting.pop(0)])
+            else:
+                break
+        return news
