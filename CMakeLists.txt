@@ -1,5 +1,13 @@
 cmake_minimum_required(VERSION 3.18...4.1)
-project(jinfinity LANGUAGES CXX)
+project(jinfinity LANGUAGES NONE)
+
+include(CheckLanguage)
+check_language(CXX)
+if(NOT CMAKE_CXX_COMPILER)
+  message(WARNING "There is no C++ compiler, so the host's kernels will run in NumPy.")
+  return()
+endif()
+enable_language(CXX)
 
 set(CMAKE_CXX_STANDARD 17)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)

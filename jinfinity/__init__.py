@@ -1,6 +1,7 @@
 """ZeRO-Infinity for JAX: train a Flax model whose state fits neither the device nor host RAM."""
 
 from jinfinity.config import Config
+from jinfinity.config_files.reading import load_config
 from jinfinity.engine import Engine, StepResult
 from jinfinity.errors import BudgetError, Error
 from jinfinity.inference.interface import generate
@@ -17,6 +18,7 @@ __all__ = [
     "StepResult",
     "cross_entropy",
     "generate",
+    "load_config",
     "offload",
     "plan",
     "stream",

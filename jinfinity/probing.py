@@ -40,7 +40,7 @@ def probe(
     first, usual = devices[0], typical(devices[0].platform)
     timed = functools.partial(_median_seconds, seconds)
     with on_mesh(None), jax.default_device(first):
-        rates = _device_rates(timed, *((2048, 4096) if has_link(first) else (320, 768)))
+        rates = _device_rates(timed, *((2048, 4096) if has_link(first) else (512, 768)))
         rates |= {"link_rate": _link_rate(timed, devices[:1])}
         rates |= {"links_rate": _link_rate(timed, devices), "host_rate": _host_rate(timed)}
         rates |= {"fabric_rate": _fabric_rate(timed, devices)} if len(devices) > 1 else {}
@@ -74,7 +74,9 @@ def _device_rates(timed: _Timed, tokens: int, width: int) -> dict[str, float]:
 
     def layer(x: jax.Array, weights: list[jax.Array]) -> jax.Array:
         q, k, v = ((jax.nn.standardize(x) @ w).reshape(tokens, -1, 64) for w in weights[:3])
-        mixing = jax.nn.softmax(jnp.einsum("qhd,khd->hqk", q, k))
+        mixing = jax.nn.softmax(
+            jnp.einsum("qhd,khd->hqk", q, k), where=jnp.tri(tokens, dtype=bool)[None]
+        )
         x += jnp.einsum("hqk,khd->qhd", mixing, v).reshape(x.shape) @ weights[3]
         return jnp.square(x + jax.nn.gelu(jax.nn.standardize(x) @ weights[4]) @ weights[5]).sum()
 

@@ -7,6 +7,7 @@ import pty
 import re
 import select
 import signal
+import struct
 import subprocess
 import sys
 import tempfile
@@ -66,12 +67,20 @@ def metrics(folder="out"):
 
 
 def test_help_lists_every_key(capsys):
-    assert main(["train", "--help"]) == 0
-    output = capsys.readouterr().out
-    keys = [f"engine.{field.name}" for field in dataclasses.fields(jinfinity.Config)]
-    keys += [field.name for field in dataclasses.fields(settings.Settings)]
-    keys += [field.name for field in dataclasses.fields(settings.ExportSettings)]
-    assert [key for key in keys if f"\n  {key}" not in output] == []
+    for command, kind in [
+        ("export", settings.ExportSettings),
+        ("generate", settings.GenerateSettings),
+        ("sparsify", settings.SparsifySettings),
+        ("probe", settings.ProbeSettings),
+        ("plan", settings.Settings),
+    ]:
+        assert main([command, "--help"]) == 0
+        output = capsys.readouterr().out
+        keys = [field.name for field in dataclasses.fields(kind) if field.name != "given"]
+        keys += [
+            f"engine.{x.name}" for x in dataclasses.fields(jinfinity.Config) if "engine" in keys
+        ]
+        assert [key for key in keys if f"\n  {key}" not in output] == []
     assert ", ".join(presets.PRESETS) in output
     assert main(["--version"]) == 0
     assert capsys.readouterr().out.startswith("jinfinity ")
@@ -95,7 +104,10 @@ def test_only_the_demo_forces_tiers_and_keys_override_it():
         ("--batch-size=3", "Did you mean batch_size="),
         ("engine.host_memroy=1GiB", "Did you mean engine.host_memory="),
         ("nvme_dir=swap", "Did you mean engine.nvme_dir="),
-        ("config.py", "not of the form key=value"),
+        ("config.py", "Cannot read config.py"),
+        ("config", "not of the form key=value"),
+        ("micro_batch_size=3", "micro-batches of 3"),
+        ("eval_data=absent", "Cannot read absent"),
         ("steps=", "steps has no value"),
         ("steps=0", "an integer from 1 up"),
         ("batch_size=two", "batch_size='two'"),
@@ -165,7 +177,12 @@ def test_training_matches_plain_optax_and_a_rerun_keeps_it(job, micro, capsys):
     with tempfile.TemporaryFile() as file:
         data.store_tokens([list(NOTES.encode())], 256, file)
         for index in range(4):
-            batch = data.batches(data.Sequences(file, 16), 2, seed=3)[index]
+            batch = (
+                data.grain.MapDataset.source(data.Sequences(file, 16))
+                .shuffle(3)
+                .repeat()
+                .batch(2)[index]
+            )
             params, state, loss = step(params, state, batch)
             losses.append(loss)
     np.testing.assert_allclose([record["loss"] for record in metrics()], losses, rtol=1e-4)
@@ -182,6 +199,32 @@ def test_training_matches_plain_optax_and_a_rerun_keeps_it(job, micro, capsys):
     assert [(r["run"], r["step"]) for r in metrics()] == [(1, 1), (1, 2), (1, 3), (1, 4), (2, 1)]
     assert Path("out/model/model.safetensors").read_bytes() == before
     assert Path("out/model-2/model.safetensors").read_bytes() != before
+
+
+def test_held_out_perplexity_and_all_metrics_reach_tensorboard(job):
+    Path("held.jsonl").write_text(json.dumps({"text": "abcdefghijklmnopqrstuvwxyz012345"}))
+    assert main(["train", *job, "steps=3", "eval_data=held.jsonl", "eval_every=2"]) == 0
+    assert ["eval_loss" in record for record in metrics()] == [False, True, True]
+    graphdef, params = nnx.split(from_pretrained("out/model"))
+    rows = np.array([list(b"abcdefghijklmnopq"), list(b"qrstuvwxyz012345a")])
+    loss = nnx.merge(graphdef, jax.tree.map(jax.numpy.asarray, params)).loss(rows)
+    assert metrics()[-1]["eval_perplexity"] == pytest.approx(np.exp(loss), rel=1e-4)
+
+    from tensorboardX.proto.event_pb2 import Event
+    from tensorboardX.record_writer import masked_crc32c
+
+    (file,), found = Path("out/tensorboard/run-1").iterdir(), []
+    rest = file.read_bytes()
+    while rest:
+        size, check = struct.unpack_from("<QI", rest)
+        content, end = rest[12 : 12 + size], 16 + size
+        assert (check, *struct.unpack("<I", rest[end - 4 : end])) == (
+            masked_crc32c(rest[:8]),
+            masked_crc32c(content),
+        )
+        event, rest = Event.FromString(content), rest[end:]
+        found += [(event.step, x.simple_value) for x in event.summary.value if x.tag == "loss"]
+    assert found == [(record["step"], record["loss"]) for record in metrics()]
 
 
 def test_divergence_is_logged_and_writes_no_weights(job, capsys):
@@ -248,6 +291,7 @@ def test_the_demo_learns_through_the_disk(tmp_path):
         "checkpoints",
         "metrics.jsonl",
         "model",
+        "tensorboard",
     ]
     for word in ("loss", "tokens/s", "ETA", "device", "host", "nvme"):
         assert word in done.stdout

@@ -1,5 +1,6 @@
 """From a text file to batches of tokens."""
 
+import itertools
 import json
 import tempfile
 import tracemalloc
@@ -7,9 +8,12 @@ from pathlib import Path
 
 import huggingface_hub
 import numpy as np
+import pyarrow
 import pytest
+from pyarrow import parquet
 
-from jinfinity.cli import data, text
+from jinfinity.cli import corpus, data, documents, text
+from jinfinity.cli.corpus import Corpus
 from jinfinity.errors import Error
 from jinfinity.models.presets import byte_tokenizer
 from jinfinity.models.tokenizer import Tokenizer
@@ -69,9 +73,8 @@ def test_a_saved_length_limit_does_not_cut_the_text():
         ("a.txt", b"fine\n" * 20_000 + b"caf\xe9\n", "line 20001 has the byte 0xE9"),
         ("a.txt", NOTES.encode("utf-16"), "line 1 has the byte 0xFF"),
         ("a.txt", "notes".encode("utf-16-le"), "line 1 has the byte 0x00"),
-        ("a.jsonl", b'{"text": "notes"}\n', "only plain text"),
     ],
-    ids=["absent", "folder", "empty", "blank", "latin-1", "utf-16", "utf-16-no-bom", "records"],
+    ids=["absent", "folder", "empty", "blank", "latin-1", "utf-16", "utf-16-no-bom"],
 )
 def test_what_is_not_text_is_refused(tmp_path, name, content, message):
     if content is not None:
@@ -89,12 +92,24 @@ def test_a_damaged_or_mismatched_tokenizer_is_refused(scratch):
         data.store_tokens([[1], []], 10, scratch)
 
 
-def test_an_epoch_predicts_every_token_in_an_order_fixed_by_the_seed(scratch):
-    data.store_tokens([list(range(50)), list(range(50, 118))], 118, scratch)
+def batches(docs, shape, seed=0):
+    with tempfile.TemporaryFile() as first, tempfile.TemporaryFile() as second:
+        found = data.Batches(Corpus(docs, first), lambda: (encode, [0]), 256, second, shape, seed)
+        yield found
+        while True:
+            yield found.take()
 
+
+def encode(text):
+    return list(text.encode())
+
+
+def test_an_epoch_predicts_every_token_in_an_order_fixed_by_the_seed():
     def epochs(seed):
-        batches = data.batches(data.Sequences(scratch, 4), 3, seed)
-        return np.stack([batches[step] for step in range(20)]).reshape(2, 30, 5)
+        stream = batches(
+            [["".join(map(chr, range(50))), "".join(map(chr, range(50, 118)))]], (3, 4), seed
+        )
+        return np.stack(list(itertools.islice(stream, 1, 21))).reshape(2, 30, 5)
 
     rows = epochs(seed=0)
     expected = [[(start + i) % 118 for i in range(5)] for start in range(0, 118, 4)]
@@ -103,22 +118,77 @@ def test_an_epoch_predicts_every_token_in_an_order_fixed_by_the_seed(scratch):
     assert epochs(seed=1).tolist() != rows.tolist() == epochs(seed=0).tolist()
 
 
-def test_a_short_text_repeats_to_fill_a_batch(scratch):
-    data.store_tokens([[1, 2, 3]], 10, scratch)
-    assert data.batches(data.Sequences(scratch, 6), 2, 0)[5].tolist() == [[1, 2, 3, 1, 2, 3, 1]] * 2
+def test_a_short_text_repeats_to_fill_a_batch():
+    _, batch = itertools.islice(batches([["\1\2"], [""], ["\3"]], (2, 6)), 2)
+    assert batch.tolist() == [[1, 2, 0, 3, 1, 2, 0]] * 2
+
+
+def test_segments_cover_the_corpus_and_resume_anywhere(monkeypatch):
+    monkeypatch.setattr(corpus, "_BLOCK_BYTES", 8)
+    monkeypatch.setattr(data, "_BLOCKS_IN_A_SEGMENT", 3)
+    docs = [[chr(letter) * 8 for letter in range(65, 85)]]
+    stream, positions, rows = batches(docs, (1, 4)), [], []
+    found = next(stream)
+    for _ in range(80):
+        positions.append(found.position)
+        rows.append(next(stream)[0].tolist())
+    epochs = [[row[0] for row in rows[start : start + 40]] for start in (0, 40)]
+    assert sorted(epochs[0]) == sorted(epochs[1]) == sorted([*range(65, 85)] * 2)
+    assert set(epochs[0][:6]) != set(epochs[1][:6])
+    for index in (0, 6, 17, 40, 63):
+        next(again := batches(docs, (5, 4))).seek(positions[index])
+        assert next(again).tolist() == rows[index : index + 5]
+
+
+def test_records_are_the_same_in_every_format_and_spelling(tmp_path):
+    texts = ["Café\nnotes", "日本語 \u2028 🙂", " ", "last"]
+    lines = [json.dumps({"id": 1, "body": x}, ensure_ascii=i % 2) for i, x in enumerate(texts)]
+    (tmp_path / "folder/.hidden").mkdir(parents=True)
+    saved = {
+        "a.jsonl": "\n".join(lines) + "\n",
+        "b.JSONL": "\ufeff" + "\r\n\r\n".join(lines).replace("\\n", "\\r\\n"),
+        "folder/1.jsonl": "\n".join(lines[:2]),
+        "folder/0.txt": "",
+        "folder/.hidden/x.jsonl": "rubbish",
+    }
+    for name, content in saved.items():
+        (tmp_path / name).write_bytes(content.encode())
+    parquet.write_table(pyarrow.table({"body": texts}), tmp_path / "c.parquet", row_group_size=3)
+    parquet.write_table(pyarrow.table({"body": texts[2:]}), tmp_path / "folder/2.parquet")
+    for name in ("a.jsonl", "b.JSONL", "c.parquet", "folder"):
+        found = filter(None, map("".join, documents.read(tmp_path / name, "body")))
+        assert list(found) == [x for x in texts if x.strip()]
+    with pytest.raises(Error, match=r"c\.parquet has no column 'text'.*one of: body"):
+        list(documents.read(tmp_path / "c.parquet", "text"))
+
+
+@pytest.mark.parametrize(
+    ("name", "last", "message"),
+    [
+        ("a.jsonl", b'{"text": "cut', "line 3, is not JSON"),
+        ("a.jsonl", b'{"body": "x"}', "line 3, has no column 'text'.*body"),
+        ("a.jsonl", b'{"text": null}', "line 3, has null"),
+        ("a.jsonl", b"[1]", "line 3, has no column"),
+        ("a.jsonl", b'{"text": "\xe9"}', "line 3 has the byte 0xE9"),
+        ("a.jsonl", b'{"text": "\\ud800"}', "line 3, is not UTF-8"),
+        ("a.parquet", b"", "as Parquet"),
+    ],
+)
+def test_a_bad_record_is_named(name, last, message, tmp_path):
+    (tmp_path / name).write_bytes(b'{"text": "fine"}\n\n' + last)
+    with pytest.raises(Error, match=f"{name}.*{message}"):
+        list(map(list, documents.read(tmp_path, "text")))
 
 
 @pytest.mark.parametrize("unit", ["some words\n", "x"], ids=["lines", "one-word"])
-def test_memory_does_not_grow_with_the_file(tmp_path, scratch, unit):
-    (tmp_path / "big.txt").write_text(unit * (4 * MiB // len(unit)))
+def test_memory_does_not_grow_with_the_file(tmp_path, unit, monkeypatch):
+    monkeypatch.setattr(data, "_BLOCKS_IN_A_SEGMENT", 4)
+    (tmp_path / "big.txt").write_text(unit * (8 * MiB // len(unit)))
     tracemalloc.start()
     try:
-        pieces = (list(piece.encode()) for piece in text.read_pieces(tmp_path / "big.txt"))
-        data.store_tokens(pieces, 256, scratch)
-        sequences = data.Sequences(scratch, 4)
-        data.batches(sequences, 2, 0)[1000]
+        found, _ = itertools.islice(batches(documents.read(tmp_path, "text"), (2, 4)), 2)
         _, peak = tracemalloc.get_traced_memory()
     finally:
         tracemalloc.stop()
-    assert abs(sequences.token_count - 4 * MiB) <= len(unit)
+    assert found.token_count == pytest.approx(8 * MiB, rel=0.3)
     assert peak < 2 * MiB

@@ -398,7 +398,7 @@ def test_the_library_does_not_import_the_command_line():
     # Flax imports rich itself, so only the top level can be free of it.
     code = """
 import sys, jinfinity
-assert "rich" not in sys.modules
+assert not {"rich", "gin", "ml_collections", "pyarrow", "huggingface_hub"} & sys.modules.keys()
 import jinfinity.models
 assert not {"grain", "tokenizers", "torch", "transformers", "orbax"} & sys.modules.keys()
 """

@@ -13,6 +13,7 @@ import optax
 import pytest
 
 from jinfinity import _native
+from jinfinity.optim import portable
 
 BFLOAT16 = ml_dtypes.bfloat16
 HALVES = [np.float16, BFLOAT16]
@@ -316,3 +317,16 @@ def test_overlapping_operands_are_refused():
         _native.adamw(zeros(), shared[:8], shared[7:], zeros(), COEFFICIENTS)
     with pytest.raises(ValueError, match="copy overlaps gradient"):
         _native.adamw(*zeros((3, 8)), shared[:8], COEFFICIENTS, copy=shared[:4].view(np.uint16))
+
+
+@pytest.mark.filterwarnings("ignore:jinfinity was installed without")
+@pytest.mark.parametrize("dtype", [np.float32, ml_dtypes.bfloat16])
+def test_without_a_compiler_numpy_gives_the_same_bits(dtype):
+    w, m, v, g = np.random.default_rng(0).random((4, 70_001), np.float32)
+    results, gradient = [], raw(g.astype(dtype))
+    for kernels in (_native, portable):
+        state, copy = [w.copy(), m.copy(), v.copy()], np.zeros(len(w), np.uint16)
+        kernels.adamw(*state, gradient, COEFFICIENTS, copy=copy)
+        results.append(b"".join(x.tobytes() for x in (*state, copy)))
+    assert results[0] == results[1]
+    assert portable.sum_of_squares(gradient) == pytest.approx(_native.sum_of_squares(gradient))

@@ -142,17 +142,47 @@ def test_it_is_level_over_200_steps_and_20_saves(tmp_path):
 
 
 @pytest.mark.exhaustive
-def test_the_commands_keep_the_limit_with_weights_of_twice_that(tmp_path):
+@pytest.mark.parametrize("trains", [True, False], ids=["train and export", "generate"])
+def test_the_commands_keep_the_limit_with_weights_of_twice_that(trains, tmp_path):
     options = Options(presets.PRESETS["small"] | {"n_embd": 1024, "n_layer": 32, "n_head": 8}, "")
     shapes = nnx.state(pretrained.outline(options))
     params = jax.tree.map(lambda x: np.broadcast_to(np.float32(0.01), x.shape), shapes)
     export.write_folder(tmp_path / "large", params, options, presets.byte_tokenizer())
     assert (tmp_path / "large/model.safetensors").stat().st_size > 2 * LIMIT_MIB << 20
-    train = ["train", f"model={tmp_path}/large", "batch_size=1", "seq_len=8", "keep=1"]
-    train += ["engine.device_memory=64MiB", "engine.host_memory=64MiB"]
-    train += [f"engine.nvme_dir={tmp_path}/swap"]
-    for command in ([*train, "steps=1"], [*train, "steps=2"], ["export", f"out={tmp_path}/out"]):
-        peak = peak_mib("-m", "jinfinity", *command, f"workdir={tmp_path}/run")
+    model = [f"model={tmp_path}/large", "engine.device_memory=64MiB", "engine.host_memory=64MiB"]
+    workdir = f"workdir={tmp_path}/run"
+    train = [
+        "train",
+        *model,
+        workdir,
+        "batch_size=1",
+        "seq_len=8",
+        "keep=1",
+        f"engine.nvme_dir={tmp_path}/swap",
+    ]
+    training = [
+        [*train, "steps=1"],
+        [*train, "steps=2"],
+        ["export", workdir, f"out={tmp_path}/out"],
+    ]
+    for command in (
+        training if trains else [["generate", *model, "prompt=Some text", "max_tokens=8"]]
+    ):
+        peak = peak_mib("-m", "jinfinity", *command)
         print(f"{command[0]}: {peak} MiB of {LIMIT_MIB}")
         assert peak <= LIMIT_MIB
     shutil.rmtree(tmp_path)
+
+
+@pytest.mark.exhaustive
+def test_a_gigabyte_of_text_starts_training_within_the_limit(tmp_path):
+    with (tmp_path / "large.txt").open("w") as file:
+        file.writelines(
+            f"Line {n} of a long text, with a café in it.\n" * 1000 for n in range(23_000)
+        )
+    assert (tmp_path / "large.txt").stat().st_size > 10**9
+    keys = [f"data={tmp_path}/large.txt", f"workdir={tmp_path}/run", "steps=3"]
+    peak = peak_mib("-m", "jinfinity", "train", *keys)
+    shutil.rmtree(tmp_path)
+    print(f"{peak} MiB of {24 + 16 + 600}")
+    assert peak <= 24 + 16 + 600

@@ -33,7 +33,6 @@ def connect(settings: Settings) -> jax.sharding.Mesh:
                 f"Could not join the other processes through coordinator={address}: {error}\n"
                 "Give each the same coordinator=host:port and processes, and its own process_id."
             ) from error
-    settings.check_batch(jax.device_count())
     return jax.sharding.Mesh(sorted(jax.devices(), key=lambda x: x.process_index), (DATA,))
 
 

@@ -3,16 +3,18 @@
 import importlib
 import os
 import sys
-import zlib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from types import ModuleType
-from typing import IO, Any
+from typing import IO
 
 import numpy as np
 
+from jinfinity.checkpoint import folders
+from jinfinity.cli.corpus import Corpus
 from jinfinity.errors import Error
 
 _TOKEN = np.dtype(np.int32)
+_BLOCKS_IN_A_SEGMENT = 64
 
 
 def _import_grain() -> ModuleType:
@@ -52,26 +54,78 @@ class Sequences:
         return np.frombuffer(row, _TOKEN)
 
 
-def store_tokens(pieces: Iterable[list[int]], vocab_size: int, file: IO[bytes]) -> int:
-    """Writes tokens for `Sequences` to read, and gives their checksum."""
-    count = checksum = 0
+def store_tokens(pieces: Iterable[list[int]], vocab_size: int, file: IO[bytes]) -> None:
+    """Writes tokens for `Sequences` to read."""
+    count = 0
     for piece in pieces:
         if (highest := max(piece, default=0)) >= vocab_size:
             raise Error(
                 f"The tokenizer gave token {highest}, but the model has vocab_size={vocab_size}. "
                 "Use the tokenizer that was saved with the model."
             )
-        file.write(stored := np.array(piece, _TOKEN).tobytes())
-        count, checksum = count + len(piece), zlib.crc32(stored, checksum)
+        file.write(np.array(piece, _TOKEN).tobytes())
+        count += len(piece)
     file.flush()
     if count < 2:
         raise Error("The text gives fewer than 2 tokens. Set data to a longer text.")
-    return checksum
 
 
-def batches(sequences: Sequences, batch_size: int, seed: int) -> Any:
-    """An endless `grain.MapDataset`, shuffled anew in each epoch. Item `i` is step `i`'s batch.
+class Batches:
+    """Endless batches. The corpus's blocks are shuffled into segments, and each one's rows again.
 
-    Indexing it needs no thread or worker process, and makes the step the whole data position.
+    Only the current segment is tokenized, so a large corpus starts at once.
+
+    Args:
+        tokenizer: Gives a function that encodes, and the tokens between two documents. It is
+            dropped after each segment, since it takes tens of megabytes.
+        shape: Rows in a batch, and tokens in a row.
+
+    Attributes:
+        position: The segments and the rows of the current one that have been taken.
     """
-    return grain.MapDataset.source(sequences).shuffle(seed).repeat().batch(batch_size)
+
+    def __init__(
+        self,
+        corpus: Corpus,
+        tokenizer: Callable[[], tuple[Callable[[str], list[int]], list[int]]],
+        vocab_size: int,
+        file: IO[bytes],
+        shape: tuple[int, int],
+        seed: int,
+    ) -> None:
+        self.corpus, self._tokenizer, self._vocab_size = corpus, tokenizer, vocab_size
+        self._file, self._shape, self._seed = file, shape, seed
+        self.segments = -(-len(corpus) // _BLOCKS_IN_A_SEGMENT)
+        self._order = grain.MapDataset.range(len(corpus)).shuffle(seed).repeat()
+        self._blocks: list[int] = []
+        self.position = (0, 0)
+        self.seek(self.position)
+
+    @property
+    def token_count(self) -> int:
+        """Exact for one segment, and otherwise an estimate."""
+        return self._sequences.token_count * len(self.corpus) // len(self._blocks)
+
+    def seek(self, position: Sequence[int]) -> None:
+        segment, row = position
+        self.position, count = (segment, row), len(self.corpus)
+        span = range(segment * count // self.segments, (segment + 1) * count // self.segments)
+        if (blocks := sorted(self._order[index] for index in span)) != self._blocks:
+            encode, separator = self._tokenizer()
+            pieces = (x for block in blocks for x in self.corpus.tokens(block, encode, separator))
+            with folders.writing("the tokens in the workdir"):
+                self._file.seek(0)
+                self._file.truncate()
+                store_tokens(pieces, self._vocab_size, self._file)
+            self._blocks, self._sequences = blocks, Sequences(self._file, self._shape[1])
+            self._rows = grain.MapDataset.source(self._sequences).shuffle(self._seed).repeat()
+
+    def take(self) -> np.ndarray:
+        rows = []
+        for _ in range(self._shape[0]):
+            if self.position[1] >= len(self._sequences):
+                self.seek((self.position[0] + 1, 0))
+            segment, row = self.position
+            rows.append(self._rows[segment * len(self._sequences) + row])
+            self.position = segment, row + 1
+        return np.stack(rows)

@@ -11,6 +11,7 @@ from etils import epath
 
 from jinfinity.checkpoint import folders
 from jinfinity.checkpoint.saving import Saving
+from jinfinity.cli.data import Batches
 from jinfinity.cli.settings import Settings
 from jinfinity.engine import Engine
 from jinfinity.errors import Error
@@ -24,7 +25,10 @@ class Keeper:
         failure: That of a save. It is not raised, so that the weights can still be written.
     """
 
-    def __init__(self, engine: Engine, folder: epath.Path | None, settings: Settings) -> None:
+    def __init__(
+        self, engine: Engine, folder: epath.Path | None, settings: Settings, batches: Batches
+    ) -> None:
+        self._batches = batches
         self._engine, self._folder, self._settings = engine, folder, settings
         self._saving: Saving | None = None
         self.failure: Error | None = None
@@ -43,7 +47,9 @@ class Keeper:
         if self._folder is not None and self._engine.step_count != self._saved_step:
             self.finish()
             with self._noting_failure():
-                self._saving = self._engine.save(self._folder, wait=False)
+                self._saving = self._engine.save(
+                    self._folder, wait=False, extra={"position": self._batches.position}
+                )
             self._saved_step, self._saved_at = self._engine.step_count, time.monotonic()
 
     def poll(self) -> None:

@@ -5,15 +5,16 @@ import difflib
 import inspect
 import math
 import re
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from jinfinity.config import Config
+from jinfinity.config_files import reading
+from jinfinity.config_files.keys import ENGINE
 from jinfinity.errors import Error
 from jinfinity.sizes import parse_size
-
-ENGINE = "engine."
 
 
 class Kind(NamedTuple):
@@ -47,6 +48,7 @@ def choice(*names: str) -> Kind:
 TEXT = Kind(str, "a name")
 PROMPT = Kind(str, "text")
 SHARE = Kind(float, "a number above 0, and at most 1", lambda value: 0 < value <= 1)
+DECAY = Kind(float, "a number from 0 up, and below 1", lambda value: 0 <= value < 1)
 PATH = Kind(_local_path, "a path on a local disk")
 FLAG = Kind(lambda text: {"true": True, "false": False}[text.lower()], "true or false")
 INTEGER = Kind(int, "an integer")
@@ -55,6 +57,7 @@ NATURAL = Kind(int, "an integer from 0 to 2147483647", lambda value: 0 <= value 
 AMOUNT = Kind(float, "a number from 0 up, such as 3e-4", lambda value: 0 <= value < math.inf)
 SIZE = Kind(lambda text: parse_size(text, "it"), "a size such as 400MiB or 5GB")
 
+_FILE = re.compile(r"(?is).*\.(json|gin|py|py:.*)")
 # Config checks its own values, so they only need their type here.
 _ENGINE_KINDS = {
     ENGINE + field.name: {bool: FLAG, int: INTEGER}.get(type(field.default), TEXT)
@@ -65,9 +68,14 @@ _ENGINE_KINDS = {
 def parse(
     assignments: Sequence[str], keys: Keys, *, has_engine: bool, required: Sequence[str] = ()
 ) -> dict[str, Any]:
-    """The value of each key that is given. The last of a repeated key counts."""
+    """The value of each key that is given. The last counts, and files come first."""
     kinds = {key: kind for key, (kind, _) in keys.items()} | (_ENGINE_KINDS if has_engine else {})
-    texts = dict(_split(assignment, kinds) for assignment in assignments)
+    files = [x for x in assignments if _FILE.fullmatch(x) and x.partition("=")[0] not in kinds]
+    given = [
+        *(x for file in files for x in _read(file)),
+        *(x for x in assignments if x not in files),
+    ]
+    texts = dict(_split(assignment, kinds) for assignment in given)
     for key in (key for key in required if key not in texts):
         raise Error(f"{key} is not set. Add {key}=VALUE. {keys[key][1]}.")
     return {key: _convert(key, text, kinds[key]) for key, text in texts.items()}
@@ -95,16 +103,28 @@ def describe_engine() -> str:
     return re.sub(r"(?m)^    (?=\w)", f"  {ENGINE}", attributes).replace("if None", "if unset")
 
 
+def _read(file: str) -> list[str]:
+    """A file's keys as if they were arguments, so that they are checked in the same way."""
+    found = reading.read(file)
+    for note in found.notes:
+        print(f"jinfinity: {note}", file=sys.stderr)
+    return [
+        f"{key}={','.join(map(str, value)) if type(value) in (list, tuple) else value}"
+        for key, value in found.values.items()
+        if value is not None and value != {}
+    ]
+
+
 def _split(assignment: str, kinds: Mapping[str, Kind]) -> tuple[str, str]:
     key, equals, text = assignment.partition("=")
     if key not in kinds:
         # Users often leave out the prefix, which would outweigh the rest of the comparison.
         names = {name.removeprefix(ENGINE): name for name in kinds}
         names |= {"lr": "learning_rate"} if "learning_rate" in kinds else {}
-        close = difflib.get_close_matches(key.lstrip("-").removeprefix(ENGINE), names, n=1)
+        close = difflib.get_close_matches(key.lstrip("-").rpartition(".")[2], names, n=1)
         hint = f"Did you mean {names[close[0]]}=...? " if close else ""
         fault = "is not a key" if equals else "is not of the form key=value"
-        raise Error(f"{key!r} {fault}. {hint}`jinfinity --help` lists the keys.")
+        raise Error(f"{key!r} {fault}. {hint}`--help` lists the keys.")
     if not equals or not (text or kinds[key] is PROMPT):
         raise Error(f"{key} has no value. Write {key}=VALUE, with no spaces.")
     return key, text

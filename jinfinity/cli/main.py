@@ -4,41 +4,69 @@ import importlib.metadata
 import io
 import signal
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 from jinfinity.cli import settings
 from jinfinity.errors import Error
 
 _USAGE = """\
-usage: jinfinity train [key=value ...]
-       jinfinity plan [hardware=NAME] [key=value ...]
-       jinfinity probe [engine.nvme_dir=FOLDER] [out=FILE]
-       jinfinity generate model=MODEL prompt=TEXT [key=value ...]
-       jinfinity sparsify model=MODEL out=FOLDER [key=value ...]
-       jinfinity export workdir=RUN out=FOLDER [key=value ...]
-       jinfinity --help | --version
+usage: jinfinity COMMAND [CONFIG_FILE] [key=value ...]
+       jinfinity [COMMAND] --help | --version
 
-Trains a language model whose weights and optimizer state need not fit in memory. Writes
-metrics.jsonl, checkpoints, and at the end a model folder that transformers loads, to the
-workdir. The same command with the same workdir resumes.
-
+Trains and runs language models whose weights and optimizer state need not fit in memory.
+A CONFIG_FILE is ml_collections' (.py), gin's (.gin) or DeepSpeed's (.json). Keys override it.
+"""
+_COMMANDS: dict[str, tuple[Callable[[Sequence[str]], Any], str]] = {
+    "train": (
+        settings.parse,
+        """\
   jinfinity train
       A demo that needs no download: a small model, with its state on disk.
 
-  jinfinity train model=HuggingFaceTB/SmolLM2-135M data=notes.txt batch_size=2 seq_len=256 \\
+  jinfinity train model=HuggingFaceTB/SmolLM2-135M data=notes.txt workdir=runs/first \\
       engine.nvme_dir=swap engine.device_memory=400MiB engine.host_memory=300MiB
-      Fine-tunes a checkpoint on your text, within those budgets.
-
-  jinfinity plan model=llama-70b hardware=h100 batch_size=8 seq_len=4096 \\
+      Fine-tunes on your text within those budgets. The workdir gets metrics, checkpoints
+      and at the end a folder that transformers loads. The same command resumes.
+""",
+    ),
+    "plan": (
+        settings.parse_plan,
+        """\
+  jinfinity plan model=llama-70b hardware=h100 devices=1 batch_size=1 seq_len=4096 \\
       engine.compute_dtype=bfloat16 engine.nvme_dir=/mnt/nvme
-      Says whether that would fit, how fast it would go, and why. It needs no weights.
-
+      Says whether training would fit, how fast it would go, and why. It needs no weights.
+""",
+    ),
+    "generate": (
+        settings.parse_generate,
+        """\
   jinfinity generate model=runs/first prompt="Once upon a time" engine.device_memory=100MiB
       Continues the text, reading the weights that do not fit from their files.
-
+""",
+    ),
+    "export": (
+        settings.parse_export,
+        """\
   jinfinity export workdir=runs/first out=tuned dtype=bfloat16
       Writes the weights of the newest checkpoint as sharded safetensors.
-"""
+""",
+    ),
+    "probe": (
+        settings.parse_probe,
+        """\
+  jinfinity probe engine.nvme_dir=/mnt/nvme out=machine.json
+      Measures this machine, for `jinfinity plan hardware=machine.json` anywhere.
+""",
+    ),
+    "sparsify": (
+        settings.parse_sparsify,
+        """\
+  jinfinity sparsify model=google-t5/t5-small data=notes.txt out=sparse
+      Lets `jinfinity generate sparse=sparse` read only the neurons that are likely to fire.
+""",
+    ),
+}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -60,23 +88,19 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 def _run(arguments: Sequence[str]) -> int:
     if not arguments or {"-h", "--help"} & set(arguments):
-        print(f"{_USAGE}\n{settings.describe()}")
+        if arguments and (command := arguments[0]) in _COMMANDS:
+            print(_USAGE, _COMMANDS[command][1], settings.describe(command), sep="\n")
+        else:
+            examples = (text for _, text in _COMMANDS.values())
+            print(_USAGE, *examples, f"For train, the {settings.describe('train')}", sep="\n")
         return 0
     if "--version" in arguments:
         print(f"jinfinity {_version()}")
         return 0
     command, *assignments = arguments
-    parsers = {
-        "train": settings.parse,
-        "plan": settings.parse_plan,
-        "generate": settings.parse_generate,
-        "export": settings.parse_export,
-        "probe": settings.parse_probe,
-        "sparsify": settings.parse_sparsify,
-    }
-    if command not in parsers:
-        raise Error(f"{command!r} is not a command. Run jinfinity {', '.join(parsers)}.")
-    chosen = parsers[command](assignments)
+    if command not in _COMMANDS:
+        raise Error(f"{command!r} is not a command. Run jinfinity {', '.join(_COMMANDS)}.")
+    chosen = _COMMANDS[command][0](assignments)
     # Help and mistyped keys should not wait for Flax, grain and tokenizers to load.
     return int(importlib.import_module(f"jinfinity.cli.{command}").run(chosen))
 

@@ -28,7 +28,7 @@ def run(settings: Settings) -> int:
         if machine
         else jax.sharding.Mesh(jax.devices()[:count], (DATA,))
     )
-    settings.check_batch(count)
+    settings = settings.on_devices(count)
     plan = jinfinity.plan(
         loss_of(graphdef),
         shapes,

@@ -41,11 +41,14 @@ def show_progress(first: int, steps: int) -> Iterator[Show]:
             f"ETA {eta if step > first or step == steps else '-:--:--'}"
             f"{'  (update skipped)' if record['skipped'] else ''}"
         )
+        if is_tested := "eval_perplexity" in record:
+            status += f"  held-out perplexity {record['eval_perplexity']:.4g}"
         tiers = "  ".join(_describe_tier(name, getattr(stats, name)) for name in TIERS)
         if (
             step in (first, steps)
             or step % max(steps // _LINES_IN_A_RUN, 1) == 0
             or record["skipped"]
+            or is_tested
             or time.monotonic() - logged_at > _MAX_SILENT_SECONDS
         ):
             print(status if live.is_started else f"{status}  {tiers}", flush=True)

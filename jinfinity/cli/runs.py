@@ -19,6 +19,13 @@ _DEFINING = (
     "weight_decay",
     "clip_norm",
     "seed",
+    "warmup",
+    "decay",
+    "decay_end",
+    "final_ratio",
+    "adam_b1",
+    "adam_b2",
+    "adam_eps",
 )
 
 

@@ -3,12 +3,25 @@
 import os
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from jinfinity.cli import keys
-from jinfinity.cli.keys import AMOUNT, COUNT, FLAG, NATURAL, PATH, PROMPT, SHARE, SIZE, TEXT, choice
+from jinfinity.cli.keys import (
+    AMOUNT,
+    COUNT,
+    DECAY,
+    FLAG,
+    NATURAL,
+    PATH,
+    PROMPT,
+    SHARE,
+    SIZE,
+    TEXT,
+    choice,
+)
 from jinfinity.config import Config
+from jinfinity.config_files.deepspeed import accumulation
 from jinfinity.errors import Error
 
 DEMO_SWAP = "swap"
@@ -33,11 +46,23 @@ class Settings:
     workdir: Path
     engine: Config
     data: Path | None = None
+    text_column: str = "text"
+    eval_data: Path | None = None
+    eval_every: int = 100
+    eval_batches: int = 8
     steps: int = 20
     batch_size: int = 4
+    micro_batch_size: int | None = None
     seq_len: int = 256
     learning_rate: float = 1e-4
     warmup_steps: int = 0
+    warmup: str = "linear"
+    decay: str = "none"
+    decay_steps: int | None = None
+    final_ratio: float = 0
+    adam_b1: float = 0.9
+    adam_b2: float = 0.999
+    adam_eps: float = 1e-8
     weight_decay: float = 0.01
     clip_norm: float = 1.0
     seed: int = 0
@@ -52,14 +77,25 @@ class Settings:
     trace: bool = False
     hardware: str | None = None
     devices: int | None = None
+    given: frozenset[str] = frozenset()
 
-    def check_batch(self, devices: int) -> None:
-        if self.batch_size % (count := devices * self.engine.micro_batches):
+    @property
+    def decay_end(self) -> int | None:
+        return None if self.decay == "none" else self.decay_steps or self.steps
+
+    def on_devices(self, devices: int) -> "Settings":
+        """With the sizes that follow from `micro_batch_size`. Raises unless the batch divides."""
+        total, count = self.batch_size, self.engine.micro_batches
+        if each := self.micro_batch_size:
+            total = total if "batch_size" in self.given else each * count * devices
+            is_free = "batch_size" in self.given and "engine.micro_batches" not in self.given
+            count = accumulation(total, each, None if is_free else count, devices)
+        if total % (devices * count):
             raise Error(
-                f"batch_size={self.batch_size} cannot be split into engine.micro_batches="
-                f"{self.engine.micro_batches} on each of {devices} devices. Set it to a "
-                f"multiple of {count}."
+                f"batch_size={total} cannot be split into engine.micro_batches={count} on each of "
+                f"{devices} devices. Set it to a multiple of {devices * count}."
             )
+        return replace(self, batch_size=total, engine=replace(self.engine, micro_batches=count))
 
 
 _KEYS = {
@@ -67,13 +103,28 @@ _KEYS = {
         TEXT,
         "A hub name, a folder, or tiny, small, llama-8b, llama-70b. Without it: the demo",
     ),
-    "data": (PATH, "A UTF-8 text file. Without it: the manual that comes with Python"),
+    "data": (PATH, "Text, JSON Lines, Parquet or a folder of them. Without it: Python's manual"),
+    "text_column": (TEXT, "The field of a record that holds its text"),
+    "eval_data": (PATH, "Held-out data, whose perplexity is measured"),
+    "eval_every": (NATURAL, "Steps between measurements; 0 for only after the last"),
+    "eval_batches": (COUNT, "The most batches of it to use"),
     "workdir": (PATH, "Where results go. Without it: a new folder under runs/"),
     "steps": (COUNT, "Updates to take"),
     "batch_size": (COUNT, "Sequences in a step, over all devices"),
+    "micro_batch_size": (
+        COUNT,
+        "Sequences on a device at once. It sets one of the other two sizes",
+    ),
     "seq_len": (COUNT, "Tokens in a sequence"),
     "learning_rate": (AMOUNT, "AdamW's rate after the warm-up"),
-    "warmup_steps": (NATURAL, "Steps over which the rate rises linearly"),
+    "warmup_steps": (NATURAL, "Steps over which the rate rises"),
+    "warmup": (choice("linear", "log"), "Or log"),
+    "decay": (choice("none", "linear", "cosine"), "Or linear, or cosine: how the rate then falls"),
+    "decay_steps": (COUNT, "Where it stops falling. Without it: at the last step"),
+    "final_ratio": (AMOUNT, "The share of learning_rate that it falls to"),
+    "adam_b1": (DECAY, "Of AdamW's first moment"),
+    "adam_b2": (DECAY, "Of its second"),
+    "adam_eps": (AMOUNT, "Added to the root of the second"),
     "weight_decay": (AMOUNT, "AdamW's decay, on matrices only"),
     "clip_norm": (AMOUNT, "Limit on the gradient's global norm; 0 for none"),
     "seed": (NATURAL, "Fixes the order of the data, and a preset's weights"),
@@ -185,7 +236,7 @@ def parse(assignments: Sequence[str], known: keys.Keys = _KEYS) -> Settings:
     values.setdefault("workdir", Path("runs", f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}"))
     if "model" not in values:
         values = _DEMO | {"engine.nvme_dir": values["workdir"] / DEMO_SWAP} | values
-    return Settings(**keys.with_config(values))
+    return Settings(**keys.with_config(values), given=frozenset(values))
 
 
 def parse_plan(assignments: Sequence[str]) -> Settings:
@@ -201,15 +252,15 @@ def parse_export(assignments: Sequence[str]) -> ExportSettings:
     return ExportSettings(**values)
 
 
-def describe() -> str:
-    """The keys, for `--help`."""
-    sections = {
-        "keys of train": keys.describe(_KEYS, Settings),
-        "keys of plan, beside those": keys.describe(_PLAN_KEYS, Settings),
-        "keys of probe, beside engine.nvme_dir": keys.describe(_PROBE_KEYS, ProbeSettings),
-        "keys of generate": keys.describe(_GENERATE_KEYS, GenerateSettings),
-        "keys of sparsify": keys.describe(_SPARSIFY_KEYS, SparsifySettings),
-        "keys of export": keys.describe(_EXPORT_KEYS, ExportSettings),
-        "engine keys (sizes look like 400MiB or 1.5GB)": keys.describe_engine(),
-    }
-    return "\n\n".join(f"{title}:\n{lines}" for title, lines in sections.items())
+def describe(command: str) -> str:
+    """Its keys, for `--help`."""
+    known, defaults = {
+        "train": (_KEYS, Settings),
+        "plan": (_PLAN_KEYS | _KEYS, Settings),
+        "generate": (_GENERATE_KEYS, GenerateSettings),
+        "export": (_EXPORT_KEYS, ExportSettings),
+        "probe": (_PROBE_KEYS, ProbeSettings),
+        "sparsify": (_SPARSIFY_KEYS, SparsifySettings),
+    }[command]
+    engine = f"\n\nengine keys (sizes look like 400MiB or 1.5GB):\n{keys.describe_engine()}"
+    return f"keys:\n{keys.describe(known, defaults)}{engine * (command != 'export')}"

@@ -2,7 +2,7 @@
 
 import itertools
 
-from jinfinity.cli import text
+from jinfinity.cli import documents
 from jinfinity.cli.settings import SparsifySettings
 from jinfinity.inference import fitting, neurons
 from jinfinity.inference.generation import tokenizer_of
@@ -13,7 +13,10 @@ def run(settings: SparsifySettings) -> int:
     export.check_vacant(settings.out)
     found = saved.open_model(settings.model)
     neurons.relu_layers(found.model)
-    pieces = map(tokenizer_of(found).encode, text.read_pieces(settings.data))
+    pieces = map(
+        tokenizer_of(found).encode,
+        (x for document in documents.read(settings.data, "text") for x in document),
+    )
     tokens = list(itertools.islice(itertools.chain.from_iterable(pieces), settings.tokens))
     print(f"Running {settings.model} on {len(tokens):,} tokens...", flush=True)
     end, options = found.options.get("eos_token_id", 1), (settings.rank, settings.density)

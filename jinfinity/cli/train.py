@@ -1,5 +1,6 @@
 """`jinfinity train`: text in, a fine-tuned model folder out."""
 
+import contextlib
 import dataclasses
 import json
 import math
@@ -13,11 +14,13 @@ from flax import nnx
 
 import jinfinity
 from jinfinity.checkpoint import folders
-from jinfinity.cli import cluster, data, text
+from jinfinity.cli import cluster, data
+from jinfinity.cli.feeding import HeldOut, open_batches
 from jinfinity.cli.keeper import Keeper, require_room
 from jinfinity.cli.objective import loss_of, optimizer_of
 from jinfinity.cli.progress import describe_use, show_progress
 from jinfinity.cli.runs import choose_run
+from jinfinity.cli.scalars import Scalars
 from jinfinity.cli.settings import Settings
 from jinfinity.cli.signals import defer_signals
 from jinfinity.cli.start import Start, find_start
@@ -27,7 +30,6 @@ from jinfinity.errors import Error
 from jinfinity.models import export
 from jinfinity.models.runs import METRICS_FILE, Run
 from jinfinity.models.sources import CONFIG_FILE
-from jinfinity.models.tokenizer import Tokenizer
 
 _DROPOUT_KEYS = ("attention_dropout", "attn_pdrop", "embd_pdrop", "resid_pdrop")
 
@@ -35,12 +37,18 @@ _DROPOUT_KEYS = ("attention_dropout", "attn_pdrop", "embd_pdrop", "resid_pdrop")
 def run(settings: Settings) -> int:
     """Returns the exit code: 0, or the shell's code for the signal that ended the run early."""
     mesh, process = cluster.connect(settings), jax.process_index()
-    with open_workdir(settings.workdir / (f"process-{process}" if process else "")) as workdir:
-        start = find_start(settings)
+    settings = settings.on_devices(jax.device_count())
+    with contextlib.ExitStack() as stack:
+        own = settings.workdir / (f"process-{process}" if process else "")
+        workdir, start = stack.enter_context(open_workdir(own)), find_start(settings)
         graphdef, shapes = nnx.split(start.outline)
         parameters = sum(leaf.size for leaf in jax.tree.leaves(shapes))
-        sequences, checksum = _tokenize(settings, start, workdir)
-        chosen, note = _choose(settings, workdir, checksum)
+        batches, held_out = open_batches(settings.data, settings, start, own, stack), None
+        if settings.eval_data:
+            held_out = HeldOut(
+                open_batches(settings.eval_data, settings, start, own, stack), settings
+            )
+        chosen, note = _choose(settings, workdir, batches.corpus.checksum)
         workdir = workdir if chosen is None else _adopt(workdir, chosen, settings)
         folder = chosen.folder if chosen else None
         is_resumed = folder is not None and bool(folders.steps(folder))
@@ -49,24 +57,30 @@ def run(settings: Settings) -> int:
             workdir.require_room(4 * parameters)
             if folder is not None:
                 require_room(folder, 12 * parameters, workdir.path, 4 * parameters)
-        _introduce(settings, start, parameters, sequences.token_count, workdir, note)
+        _introduce(settings, start, parameters, batches, workdir, note)
 
-        def begin() -> None:
-            """Once a step has gone through, so that a command that is refused changes nothing."""
-            if chosen:
+        loss_fn, optimizer = loss_of(graphdef), optimizer_of(settings)
+        scalars = Scalars(own / "tensorboard" / f"run-{workdir.run}")
+
+        def log(record: dict[str, Any], is_first: bool) -> None:
+            # Only once a step has gone through, so that a command that is refused changes nothing.
+            if chosen and is_first:
                 workdir.rewind(engine.step_count - 1)
                 if process == 0 and not chosen.is_recorded():
                     config = json.dumps(start.options.values, indent=2).encode()
                     chosen.record({**start.companions, CONFIG_FILE: config})
+            record |= held_out.measure(engine, loss_fn) if held_out else {}
+            workdir.log(record)
+            if process == 0:
+                scalars.log(engine.step_count, record)
 
-        batches = data.batches(sequences, settings.batch_size, settings.seed)
-        loss_fn, optimizer = loss_of(graphdef), optimizer_of(settings)
         with jinfinity.Engine(loss_fn, params, optimizer, settings.engine, mesh=mesh) as engine:
             if folder is not None and is_resumed:
                 _resume(engine, folder, settings.steps)
+                batches.seek(engine.extra["position"])
             with defer_signals() as signals:
-                keeper = Keeper(engine, folder, settings)
-                signal = _take_steps(engine, batches, settings, workdir, signals, keeper, begin)
+                keeper = Keeper(engine, folder, settings, batches)
+                signal = _take_steps(engine, batches, settings, signals, keeper, log)
                 keeper.save()
                 keeper.finish()
                 print(describe_use(stats := engine.stats()))
@@ -131,25 +145,21 @@ def _write_weights(engine: jinfinity.Engine, start: Start, workdir: Workdir) -> 
     print(f"Wrote the weights after step {engine.step_count} {where}", flush=True)
 
 
-def _tokenize(settings: Settings, start: Start, workdir: Workdir) -> tuple[data.Sequences, int]:
-    """With their checksum. The tokenizer is dropped before the engine needs its memory."""
-    origin = f"{export.TOKENIZER_FILE} of {settings.model}"
-    encode = Tokenizer(start.companions[export.TOKENIZER_FILE], origin).encode
-    pieces = map(encode, text.read_pieces(settings.data))
-    try:
-        checksum = data.store_tokens(pieces, start.outline.vocab_size, workdir.scratch)
-    except OSError as error:
-        raise folders.unwritable(workdir.path, error) from error
-    return data.Sequences(workdir.scratch, settings.seq_len), checksum
-
-
 def _introduce(
-    settings: Settings, start: Start, parameters: int, tokens: int, workdir: Workdir, note: str
+    settings: Settings,
+    start: Start,
+    parameters: int,
+    batches: data.Batches,
+    workdir: Workdir,
+    note: str,
 ) -> None:
     weights = "random" if start.source is None else "pretrained"
+    tokens, count = batches.token_count, batches.corpus.documents
+    amount = f"{'about ' * (batches.segments > 1)}{tokens:,} tokens"
+    amount += f" in {count:,} documents" * (count > 1)
     epochs = settings.steps * settings.batch_size * settings.seq_len / tokens
     print(f"Model    {settings.model}: {parameters:,} parameters, {weights}")
-    print(f"Data     {settings.data or 'the manual that comes with Python'}: {tokens:,} tokens")
+    print(f"Data     {settings.data or 'the manual that comes with Python'}: {amount}")
     print(
         f"Steps    {settings.steps} of {settings.batch_size} x {settings.seq_len} tokens, "
         f"{epochs:,.2f} passes over the data"
@@ -168,12 +178,11 @@ def _introduce(
 
 def _take_steps(
     engine: jinfinity.Engine,
-    batches: Any,
+    batches: data.Batches,
     settings: Settings,
-    workdir: Workdir,
     signals: Sequence[int],
     keeper: Keeper,
-    begin: Callable[[], None],
+    log: Callable[[dict[str, Any], bool], None],
 ) -> int:
     """Trains until the last step, a signal or a failed save. Returns the signal, or 0."""
     tokens, first = settings.batch_size * settings.seq_len, engine.step_count + 1
@@ -182,7 +191,7 @@ def _take_steps(
     with show_progress(first, settings.steps) as show:
         for step in range(first, settings.steps + 1):
             began = time.perf_counter()
-            result = engine.step(cluster.own_rows(batches[step - 1]))
+            result = engine.step(cluster.own_rows(batches.take()))
             loss = float(result.loss)
             grad_norm = None if result.grad_norm is None else float(result.grad_norm)
             seconds, stats = time.perf_counter() - began, engine.stats()
@@ -198,9 +207,7 @@ def _take_steps(
                 "nvme_read_bytes": stats.nvme.read_bytes,
                 "nvme_written_bytes": stats.nvme.written_bytes,
             }
-            if step == first:
-                begin()
-            workdir.log(record)
+            log(record, step == first)
             show(record, stats)
             if not result.skipped and not math.isfinite(loss + (grad_norm or 0)):
                 raise Error(

@@ -1,4 +1,4 @@
-"""A run's folder: its metrics, its scratch file and a fresh name for its weights."""
+"""A run's folder: its metrics, and a fresh name for its weights."""
 
 import contextlib
 import fcntl
@@ -6,7 +6,6 @@ import itertools
 import json
 import math
 import shutil
-import tempfile
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -26,14 +25,12 @@ class Workdir:
 
     Attributes:
         run: 1 for the first run in this folder, and so on. As opened, the next that is free.
-        scratch: A file with no name, so that even a killed run leaves nothing of it.
         numbers: That of each run with checkpoints, by its identity.
     """
 
     path: Path
     run: int
     metrics: IO[bytes]
-    scratch: IO[bytes]
     numbers: Mapping[int | None, int]
     identity: int | None = None
 
@@ -89,7 +86,6 @@ def open_workdir(path: Path) -> Iterator[Workdir]:
             metrics = stack.enter_context((path / METRICS_FILE).open("ab", buffering=0))
             fcntl.flock(metrics, fcntl.LOCK_EX | fcntl.LOCK_NB)
             stack.callback(_remove_if_empty, path / METRICS_FILE)
-            scratch = stack.enter_context(tempfile.TemporaryFile(dir=path))
             last_run, numbers, whole = _read_history(path / METRICS_FILE)
             if not whole:
                 metrics.write(b"\n")
@@ -103,7 +99,7 @@ def open_workdir(path: Path) -> Iterator[Workdir]:
                 "Set workdir to a folder that you can create and write."
             ) from error
         run = next(n for n in itertools.count(last_run + 1) if not _model_folder(path, n).exists())
-        yield Workdir(path, run, metrics, scratch, numbers)
+        yield Workdir(path, run, metrics, numbers)
 
 
 def _model_folder(path: Path, run: int) -> Path:

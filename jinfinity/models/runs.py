@@ -22,7 +22,7 @@ _FOLDER = re.compile(r"checkpoints(?:-([0-9]+))?")
 
 @dataclass(frozen=True)
 class Run:
-    """The seed and a checkpoint's step fix the position in the data, and all that is random.
+    """The seed and a checkpoint's position in the data fix all that is random.
 
     Attributes:
         number: Within the workdir that it began in.

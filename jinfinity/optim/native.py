@@ -5,8 +5,12 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from jinfinity import _native
 from jinfinity.program.adam import COEFFICIENTS
+
+try:
+    from jinfinity import _native
+except ImportError:
+    from jinfinity.optim import portable as _native  # type: ignore[no-redef]
 
 _OF_THE_GRADIENT = [COEFFICIENTS.index(name) for name in ("first_gain", "gradient_scale")]
 

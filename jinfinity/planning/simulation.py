@@ -43,7 +43,7 @@ class Forecast:
 
 def forecast(work: Work, schedule: Schedule, working_bytes: int, hardware: Hardware) -> Forecast:
     """As in the runtime, a step is submitted when the one before has returned."""
-    prices = _Prices(work, hardware)
+    prices = _Prices(work, schedule, hardware)
     price = functools.cache(prices.of)
     board, now, returns = Scoreboard(), 0.0, list[float]()
     board.capacity = working_bytes - sum(register.nbytes for register in schedule.inputs)
@@ -110,7 +110,11 @@ def _moved(action: act.Action) -> int:
 
 
 class _Prices:
-    def __init__(self, work: Work, hardware: Hardware) -> None:
+    def __init__(self, work: Work, schedule: Schedule, hardware: Hardware) -> None:
+        moved, runs = traffic(schedule), sum(isinstance(x, act.Run) for x in schedule.actions)
+        # On the CPU backend, the disk takes its share of the memory that the stages compute in.
+        on_disk = (moved["read"] + moved["write"]) * (hardware.platform == "cpu")
+        self._drag = on_disk / hardware.host_rate / max(runs, 1)
         self._work, self._hardware = work, hardware
         self._count, self._local = work.spread.count, len(work.spread.local)
         self._sharing = self._local if hardware.platform == "cpu" else 1
@@ -157,7 +161,9 @@ class _Prices:
         others = 1 - 1 / self._count
         gathers, scatters = (x * others / self._fabric for x in (run.gathered, run.scattered))
         arrays = len(run.inputs) + len(run.outputs)
-        return max(self.arithmetic(run), gathers) + scatters + arrays * _SECONDS_AN_ARRAY
+        return (
+            max(self.arithmetic(run), gathers) + scatters + self._drag + arrays * _SECONDS_AN_ARRAY
+        )
 
     def _optimize(self, action: act.Optimize) -> tuple[str, float]:
         optimizer, times = self._work.optimizer, 1 + isinstance(action, act.Update)

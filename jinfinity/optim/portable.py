@@ -1,0 +1,59 @@
+"""The native kernels in NumPy, for an installation that had no C++ compiler."""
+
+import functools
+import warnings
+
+import ml_dtypes
+import numpy as np
+
+_BLOCK = 1 << 15
+
+
+def adamw(
+    weights: np.ndarray,
+    first: np.ndarray,
+    second: np.ndarray,
+    gradient: np.ndarray,
+    coefficients: np.ndarray,
+    *,
+    copy: np.ndarray | None = None,
+) -> None:
+    _warn()
+    first_decay, first_gain, second_decay, second_gain, scale, *rest = coefficients
+    second_scale, eps_root, eps, step, decay = rest
+    with np.errstate(all="ignore"):
+        for span in _spans(weights):
+            w, m, v, g = (
+                weights[span],
+                first[span],
+                second[span],
+                _floats(gradient)[span].astype(np.float32),
+            )
+            m[:] = first_decay * m + first_gain * g
+            v[:] = second_decay * v + second_gain * np.square(scale * g)
+            w += step * (m / (np.sqrt(second_scale * v + eps_root) + eps)) + decay * w
+            if copy is not None:
+                _floats(copy)[span] = w
+
+
+def sum_of_squares(values: np.ndarray) -> tuple[float, bool]:
+    parts = (np.square(_floats(values)[span].astype(np.float64)).sum() for span in _spans(values))
+    return (total := float(sum(parts))), bool(np.isfinite(total))
+
+
+def _floats(array: np.ndarray) -> np.ndarray:
+    return array.view(ml_dtypes.bfloat16) if array.dtype == np.uint16 else array
+
+
+def _spans(array: np.ndarray) -> list[slice]:
+    return [slice(start, start + _BLOCK) for start in range(0, len(array), _BLOCK)]
+
+
+@functools.cache
+def _warn() -> None:
+    warnings.warn(
+        "jinfinity was installed without its C++ kernels, so the host's AdamW is several times "
+        "slower. Install a C++ compiler, and then jinfinity again.",
+        RuntimeWarning,
+        stacklevel=1,
+    )
