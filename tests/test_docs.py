@@ -1,29 +1,24 @@
 import re
 from pathlib import Path
 
+import pytest
 
-def test_the_manuals_example_runs(tmp_path, monkeypatch, capsys):
+ROOT = Path(__file__).parents[1]
+
+
+@pytest.mark.parametrize("page", ["moving", "offload", "checkpoints", "inference"])
+def test_the_manuals_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
-    manual = (Path(__file__).parents[1] / "docs" / "engine.md").read_text()
-    (example,) = re.findall(r"```python\n(.*?)```", manual, re.DOTALL)
-    names = {}
-    exec(example, names)
-    assert names["predictions"].shape == (16, 8)
-    assert names["engine"].stats().nvme.written_bytes > 0
-    assert "optimizer state" in capsys.readouterr().out
+    examples = re.findall(r"```python\n(.*?)```", (ROOT / f"docs/{page}.md").read_text(), re.DOTALL)
+    assert examples
+    for example in examples:
+        assert "assert " in example
+        exec(example, {})
 
 
-def test_the_offload_example_runs():
-    page = (Path(__file__).parents[1] / "docs" / "offload.md").read_text()
-    (example,) = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
-    names = {}
-    exec(example, names)
-    assert names["state"].opt_state.version == 2
-
-
-def test_the_checkpoint_example_runs():
-    page = (Path(__file__).parents[1] / "docs" / "checkpoints.md").read_text()
-    (example,) = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
-    names = {}
-    exec(example, names)
-    assert names["engine"].step_count == 6
+def test_every_link_leads_to_a_page_and_a_heading():
+    for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")):
+        for file, heading in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text()):
+            titles = re.findall("(?m)^#+ (.*)", (page.parent / (file or page.name)).read_text())
+            anchors = [re.sub(r"[^\w -]", "", x).replace(" ", "-").lower() for x in titles]
+            assert heading in ("", *anchors), (page.name, file, heading)
