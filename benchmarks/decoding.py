@@ -80,7 +80,8 @@ def prefetching(model: Any, tokens: int) -> float:
     }
     ratio = statistics.median(b / a for a, b in rounds)
     print(
-        f"{tokens} tokens: on demand reads {busy['read']:.2f} s and computes {busy['compute']:.2f} s; prefetching is {ratio:.2f} times as fast"
+        f"{tokens} tokens: on demand reads {busy['read']:.2f} s and computes "
+        f"{busy['compute']:.2f} s; prefetching is {ratio:.2f} times as fast"
     )
     return ratio
 
@@ -114,7 +115,8 @@ def decoding(model: Any, path: Path, batch: int) -> tuple[float, float, float]:
     share = statistics.median(b / a for a, b in rounds) * read / path.stat().st_size
     rate = batch / statistics.median(a for a, _ in rounds)
     print(
-        f"batch {batch}: {rate:.1f} tokens/s, predicted {predicted:.1f}; {read / 2**20:.0f} MiB a pass, at {share:.2f} of the bare rate",
+        f"batch {batch}: {rate:.1f} tokens/s, predicted {predicted:.1f}; "
+        f"{read / 2**20:.0f} MiB a pass, at {share:.2f} of the bare rate",
         flush=True,
     )
     return rate, predicted, share

@@ -4,6 +4,7 @@ import types
 import jax
 import pytest
 
+from jinfinity.hardware import typical
 from jinfinity.planning.actions import Run
 from jinfinity.runtime.performer import Performer
 
@@ -27,6 +28,11 @@ def _compile_quickly(request):
 @pytest.fixture(autouse=True)
 def _poison_freed_buffers(monkeypatch):
     monkeypatch.setattr(Performer, "poisons", True)
+
+
+@pytest.fixture(autouse=True)
+def _print_plans_without_measuring(monkeypatch):
+    monkeypatch.setattr("jinfinity.planner.probe", lambda *_: typical("cpu"))
 
 
 @pytest.fixture

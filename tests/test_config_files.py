@@ -61,6 +61,7 @@ def test_each_example_reads_the_same_as_windows_saves_it(name, tmp_path):
     )
 
 
+@pytest.mark.filterwarnings("ignore:the load_module:DeprecationWarning")
 def test_a_script_of_ones_own_gets_a_config(tmp_path):
     assert ji.load_config(CONFIGS / "laptop.py") == ji.load_config(CONFIGS / "laptop.gin") == LAPTOP
     with pytest.warns(UserWarning, match="not needed|your own loop.*clip_norm, learning_rate"):
@@ -116,6 +117,24 @@ def test_a_mistake_in_a_file_is_explained(name, text, words, tmp_path):
     (tmp_path / name).write_text(text)
     with pytest.raises(ji.Error, match=words):
         settings.parse([str(tmp_path / name)])
+
+
+def test_the_idioms_of_files_work(tmp_path):
+    files = {
+        "a_base.py": "STEPS = 1e3",
+        "a.py": "import a_base as b\ndef get_config(x): return {'model': x, 'steps': b.STEPS}",
+        "a.gin": "N = 'small'\nOLD = 3\nmodel = %N\ntrain.steps = %OLD\ntrain.steps = 1000",
+        "a.json": '{"gradient_accumulation_steps": 16, "train_batch_size": "auto"}',
+    }
+    for name, text in files.items():
+        (tmp_path / name).write_text(text)
+    for name in ("a.py:small", "a.gin"):
+        chosen = settings.parse([str(tmp_path / name)])
+        assert (chosen.model, chosen.steps) == ("small", 1000)
+    assert settings.parse([str(tmp_path / "a.json")]).on_devices(2).batch_size == 32
+    assert settings.parse_generate([str(tmp_path / "a.gin")]).model == "small"
+    with pytest.warns(UserWarning, match="outside engine and Config: device_memory"):
+        ji.load_config({"engine": {"zero_stage": 1}, "device_memory": "1GiB"})
 
 
 def test_deepspeeds_sizes_precision_and_schedule_are_translated(tmp_path, capsys):

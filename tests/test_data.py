@@ -144,7 +144,10 @@ def test_records_are_the_same_in_every_format_and_spelling(tmp_path):
     texts = ["Café\nnotes", "日本語 \u2028 🙂", " ", "last"]
     lines = [json.dumps({"id": 1, "body": x}, ensure_ascii=i % 2) for i, x in enumerate(texts)]
     (tmp_path / "folder/.hidden").mkdir(parents=True)
+    (tmp_path / "folder/run").mkdir()
+    (tmp_path / "folder/loop").symlink_to(tmp_path / "folder")
     saved = {
+        "folder/run/metrics.jsonl": "{}",
         "a.jsonl": "\n".join(lines) + "\n",
         "b.JSONL": "\ufeff" + "\r\n\r\n".join(lines).replace("\\n", "\\r\\n"),
         "folder/1.jsonl": "\n".join(lines[:2]),

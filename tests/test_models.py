@@ -385,8 +385,8 @@ def test_only_the_needed_files_are_downloaded(tmp_path, hub):
 
 
 def test_hub_models_are_refused_before_their_weights_are_downloaded(tmp_path, hub):
-    save(tmp_path / "owner/other", {"model_type": "t5"}, {"w": np.ones(3)})
-    with pytest.raises(Error, match="model_type='t5'"):
+    save(tmp_path / "owner/other", {"model_type": "bert"}, {"w": np.ones(3)})
+    with pytest.raises(Error, match="model_type='bert'"):
         from_pretrained("owner/other")
     with pytest.raises(Error, match="neither a folder nor on the Hugging Face Hub"):
         from_pretrained("owner/absent")

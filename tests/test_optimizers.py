@@ -133,7 +133,7 @@ def test_the_plan_names_each_leafs_kernel():
     )
     config = ji.Config(optimizer_tier="host")
     plan = ji.plan(problem.loss_fn, problem.init, optimizer, config, *problem.arguments(0))
-    assert set(str(plan).splitlines()[-4:]) == {
+    assert {line for line in str(plan).splitlines() if " lea" in line} == {
         "native AdamW, 2 leaves: */w (2)",
         "XLA on the host, in chunks, 1 leaf: 0/b",
         "XLA on the host, whole, 2 leaves: */b (2)",

@@ -25,10 +25,10 @@ def expected(model, clip):
 
 
 def cases():
-    """By default each pair of tiers gets both optimizers, on one model each."""
+    """By default each pair of tiers gets both optimizers, mostly on the model that is quicker."""
     for number, pair in enumerate(itertools.product(TIERS, TIERS)):
         for model, clip in itertools.product(PROBLEMS, (False, True)):
-            is_extra = (number + clip + (model == "nnx")) % 2
+            is_extra = (model == "linen") != (pair[1] == "nvme" and number % 2 == clip)
             yield pytest.param(model, *pair, clip, marks=[pytest.mark.exhaustive] * is_extra)
 
 

@@ -16,6 +16,7 @@ from reference import adamw
 import jinfinity as ji
 from jinfinity.cli.main import main
 from jinfinity.hardware import NAMED, find_hardware
+from jinfinity.probing import probe
 from jinfinity.program.costs import cost
 from jinfinity.program.graph import trace
 
@@ -165,6 +166,7 @@ def test_what_the_machine_lacks_is_refused():
         paper_plan(4, 2048, hardware, mesh=AbstractMesh((2,), ("data",)))
 
 
+@pytest.mark.exhaustive
 def test_the_slowest_part_bounds_a_step_until_the_batch_hides_it():
     def plan(batch):
         hardware = only(half_flops=1e12, read_rate=1e9, write_rate=0.5e9)
@@ -221,8 +223,12 @@ def test_this_machine_is_measured_and_its_traffic_foretold(tmp_path, capsys, mon
         engine.params[0]["b"][0]
         nvme = engine.stats().nvme
     assert (plan.nvme_read_bytes, plan.nvme_written_bytes) == (nvme.read_bytes, nvme.written_bytes)
+    monkeypatch.setattr("jinfinity.planner.probe", lambda *args: probe(*args[:-1], 0))
+    assert plan.step_seconds > 0
+    assert "cpu, measured, 1 x 1" in str(plan)
     assert not list(tmp_path.iterdir())
 
+    monkeypatch.setattr(jax, "local_devices", lambda **_: jax.devices()[:1])
     assert main(["probe", f"engine.nvme_dir={tmp_path}", f"out={file}"]) == 0
     assert json.loads(capsys.readouterr().out) == json.loads(file.read_text())
     assert [path.name for path in tmp_path.iterdir()] == [file.name]

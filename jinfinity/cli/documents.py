@@ -3,12 +3,14 @@
 import functools
 import io
 import json
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from jinfinity.cli import text
 from jinfinity.errors import Error, cause_of
+from jinfinity.models.runs import METRICS_FILE
 from jinfinity.sizes import MiB, format_size
 
 _LINES = (".jsonl", ".ndjson")
@@ -18,20 +20,40 @@ _ROWS_AT_ONCE = 64
 
 
 def files(path: Path | None) -> list[Path | None]:
-    """In the order of their names. Hidden files and folders are left out."""
+    """In the order of their names."""
     if path is None or not path.is_dir():
         return [path]
-    found = (x for x in path.rglob("*") if x.suffix.lower() in _IN_A_FOLDER and not x.is_dir())
-    shown = sorted(x for x in found if not any(y[0] == "." for y in x.relative_to(path).parts))
-    if not shown:
+    found = sorted(_under(path, set()))
+    if others := [x for x in found if x.suffix.lower() not in _IN_A_FOLDER]:
+        rest = f" and {len(others) - 1} more" * (len(others) > 1)
+        kinds = ", ".join(_IN_A_FOLDER)
+        print(f"jinfinity: Only {kinds} files are read, not {others[0]}{rest}.", file=sys.stderr)
+    if len(others) == len(found):
         raise Error(f"{path} has no {', '.join(_IN_A_FOLDER)} file. Set data to a folder that has.")
-    return [*shown]
+    return [x for x in found if x.suffix.lower() in _IN_A_FOLDER]
+
+
+def _under(folder: Path, seen: set[Path]) -> Iterator[Path]:
+    """But for what is hidden, and for workdirs."""
+    seen.add(folder.resolve())
+    try:
+        paths = [x for x in sorted(folder.iterdir()) if x.name[0] != "."]
+    except OSError as error:
+        raise Error(f"Cannot list {folder}: {error.strerror}. Make it readable.") from error
+    for path in paths:
+        if not path.is_dir():
+            yield from [path] * (path.name != METRICS_FILE)
+        elif path.resolve() not in seen and not (path / METRICS_FILE).exists():
+            yield from _under(path, seen)
 
 
 def read(path: Path | None, column: str) -> Iterator[Iterator[str]]:
     """Each in bounded pieces, which must be read before the next document is asked for."""
     for file in files(path):
         suffix = file.suffix.lower() if file else ""
+        if suffix in (".json", ".csv", ".tsv"):
+            message = f"{file} is read as plain text. For its records, save it as .jsonl."
+            print(f"jinfinity: {message}", file=sys.stderr)
         if file is None or suffix not in (*_LINES, ".parquet"):
             yield text.read_pieces(file, may_be_blank=file != path)
             continue

@@ -46,6 +46,11 @@ class HeldOut:
     """The same few batches every time."""
 
     def __init__(self, batches: data.Batches, settings: Settings) -> None:
+        if batches.token_count <= settings.seq_len:
+            raise Error(
+                f"{settings.eval_data} has {batches.token_count} tokens, which would repeat within "
+                f"a sequence of {settings.seq_len}. Give more held-out text."
+            )
         one_pass = math.ceil(batches.token_count / (settings.batch_size * settings.seq_len))
         self._batches = [batches.take() for _ in range(min(settings.eval_batches, one_pass))]
         self._settings = settings

@@ -6,7 +6,7 @@ import inspect
 import math
 import re
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -66,13 +66,22 @@ _ENGINE_KINDS = {
 
 
 def parse(
-    assignments: Sequence[str], keys: Keys, *, has_engine: bool, required: Sequence[str] = ()
+    assignments: Sequence[str],
+    keys: Keys,
+    *,
+    has_engine: bool,
+    required: Sequence[str] = (),
+    unused: Collection[str] = (),
 ) -> dict[str, Any]:
-    """The value of each key that is given. The last counts, and files come first."""
+    """The value of each key that is given. The last counts, and files come first.
+
+    Args:
+        unused: Keys of another command, which a file may have too.
+    """
     kinds = {key: kind for key, (kind, _) in keys.items()} | (_ENGINE_KINDS if has_engine else {})
     files = [x for x in assignments if _FILE.fullmatch(x) and x.partition("=")[0] not in kinds]
     given = [
-        *(x for file in files for x in _read(file)),
+        *(x for file in files for x in _read(file, set(unused) - kinds.keys())),
         *(x for x in assignments if x not in files),
     ]
     texts = dict(_split(assignment, kinds) for assignment in given)
@@ -103,16 +112,19 @@ def describe_engine() -> str:
     return re.sub(r"(?m)^    (?=\w)", f"  {ENGINE}", attributes).replace("if None", "if unset")
 
 
-def _read(file: str) -> list[str]:
+def _read(file: str, unused: Collection[str]) -> list[str]:
     """A file's keys as if they were arguments, so that they are checked in the same way."""
     found = reading.read(file)
     for note in found.notes:
         print(f"jinfinity: {note}", file=sys.stderr)
-    return [
-        f"{key}={','.join(map(str, value)) if type(value) in (list, tuple) else value}"
-        for key, value in found.values.items()
-        if value is not None and value != {}
-    ]
+    given = {key: x for key, x in found.values.items() if x is not None and x != {}}
+    return [f"{key}={_spelt(value)}" for key, value in given.items() if key not in unused]
+
+
+def _spelt(value: Any) -> str:
+    if type(value) in (list, tuple):
+        return ",".join(map(str, value))
+    return str(int(value) if isinstance(value, float) and value.is_integer() else value)
 
 
 def _split(assignment: str, kinds: Mapping[str, Kind]) -> tuple[str, str]:

@@ -1,5 +1,6 @@
 """The keys of each command: their defaults and their help."""
 
+import math
 import os
 import time
 from collections.abc import Sequence
@@ -90,6 +91,8 @@ class Settings:
             total = total if "batch_size" in self.given else each * count * devices
             is_free = "batch_size" in self.given and "engine.micro_batches" not in self.given
             count = accumulation(total, each, None if is_free else count, devices)
+        elif "batch_size" not in self.given:
+            total = math.lcm(total, devices * count)
         if total % (devices * count):
             raise Error(
                 f"batch_size={total} cannot be split into engine.micro_batches={count} on each of "
@@ -222,7 +225,9 @@ _SPARSIFY_KEYS = {
 
 
 def parse_generate(assignments: Sequence[str]) -> GenerateSettings:
-    values = keys.parse(assignments, _GENERATE_KEYS, has_engine=True, required=["model"])
+    values = keys.parse(
+        assignments, _GENERATE_KEYS, has_engine=True, required=["model"], unused=_KEYS
+    )
     return GenerateSettings(**keys.with_config(values))
 
 
@@ -233,10 +238,11 @@ def parse_sparsify(assignments: Sequence[str]) -> SparsifySettings:
 
 def parse(assignments: Sequence[str], known: keys.Keys = _KEYS) -> Settings:
     values = keys.parse(assignments, known, has_engine=True)
+    given = frozenset(values)
     values.setdefault("workdir", Path("runs", f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}"))
     if "model" not in values:
         values = _DEMO | {"engine.nvme_dir": values["workdir"] / DEMO_SWAP} | values
-    return Settings(**keys.with_config(values), given=frozenset(values))
+    return Settings(**keys.with_config(values), given=given)
 
 
 def parse_plan(assignments: Sequence[str]) -> Settings:
@@ -244,7 +250,9 @@ def parse_plan(assignments: Sequence[str]) -> Settings:
 
 
 def parse_probe(assignments: Sequence[str]) -> ProbeSettings:
-    return ProbeSettings(**keys.with_config(keys.parse(assignments, _PROBE_KEYS, has_engine=True)))
+    return ProbeSettings(
+        **keys.with_config(keys.parse(assignments, _PROBE_KEYS, has_engine=True, unused=_KEYS))
+    )
 
 
 def parse_export(assignments: Sequence[str]) -> ExportSettings:

@@ -15,7 +15,7 @@ from jinfinity.checkpoint import folders
 from jinfinity.checkpoint.folders import unwritable
 from jinfinity.cli.settings import DEMO_SWAP
 from jinfinity.errors import Error
-from jinfinity.models.runs import METRICS_FILE, metric_lines
+from jinfinity.models.runs import METRICS_FILE, metric_lines, model_folder
 from jinfinity.sizes import format_size
 
 
@@ -36,7 +36,7 @@ class Workdir:
 
     @property
     def model_folder(self) -> Path:
-        return _model_folder(self.path, self.run)
+        return model_folder(self.path, self.run)
 
     def require_room(self, weight_bytes: int) -> None:
         folders.reclaim(self.path)
@@ -98,12 +98,8 @@ def open_workdir(path: Path) -> Iterator[Workdir]:
                 f"Cannot write to the workdir {path}: {error.strerror}. "
                 "Set workdir to a folder that you can create and write."
             ) from error
-        run = next(n for n in itertools.count(last_run + 1) if not _model_folder(path, n).exists())
+        run = next(n for n in itertools.count(last_run + 1) if not model_folder(path, n).exists())
         yield Workdir(path, run, metrics, numbers)
-
-
-def _model_folder(path: Path, run: int) -> Path:
-    return path / ("model" if run == 1 else f"model-{run}")
 
 
 def _read_history(metrics: Path) -> tuple[int, dict[int | None, int], bool]:

@@ -46,6 +46,7 @@ _NOT_NEEDED = """
     Z.sub_group_size Z.cpu_offload_use_pin_memory Z.leaf_module.* Z.*prefetch_bucket_size
     Z.*persistence_threshold Z.*max_live_parameters Z.*max_reuse_distance Z.*weights_on_model_save
     Z.*module_granularity_threshold Z.*use_all_reduce_for_fetch_params
+    scheduler.params.last_batch_iteration zero_optimization
     Z.use_multi_rank_bucket_allreduce Z.offload_*.buffer_count Z.offload_*.buffer_size
     Z.offload_*.fast_init Z.offload_*.max_in_cpu Z.offload_*.pin_memory Z.offload_*.pipeline*
 """.replace("Z.", _ZERO).split()
@@ -55,6 +56,7 @@ _NOT_SUPPORTED = """
     pipeline.* progressive_layer_drop.* sparse_attention.* tensor_parallel.* torch_autocast.*
     *16.loss_scale *16.loss_scale_window *16.initial_scale_power *16.*hysteresis *16.min_loss_scale
     optimizer.params.amsgrad scheduler.params.warmup_min_lr scheduler.params.warmup_min_ratio
+    *16.*16_master_weights_and_grads *16.*16_optimizer_states *16.check_grad_overflow
     Z.zero_* Z.mics_* Z.zenflow.* Z.offload_optimizer.ratio Z.offload_optimizer.super_offload
 """.replace("Z.", _ZERO).split()
 
@@ -132,7 +134,7 @@ def _notes(rest: Mapping[str, Any], asked: list[str]) -> list[str]:
         elif any(fnmatch.fnmatchcase(key, pattern) for pattern in _NOT_SUPPORTED):
             (unsupported if value and value != "auto" else needless).append(key)
         elif value is not None:
-            known = [*asked, *(x.replace("*", "") for x in (*_NOT_NEEDED, *_NOT_SUPPORTED))]
+            known = [*asked, *(x for x in (*_NOT_NEEDED, *_NOT_SUPPORTED) if "*" not in x)]
             close = difflib.get_close_matches(key, known, n=1, cutoff=0.8)
             hint = f"Did you mean {close[0]}?" if close else "Remove it."
             raise Error(f"{key} is not a DeepSpeed key that jinfinity knows. {hint}")

@@ -21,16 +21,15 @@ class _Reference(NamedTuple):
 
 
 def read(path: Path) -> Keys:
-    """A macro that nothing uses is a key too, so that `steps = 10` works."""
-    bindings = {(x.scope, x.selector, x.arg_name): x.value for x in _bindings(path)}
+    """A lower-case macro that nothing uses is a key too, so that `steps = 10` works."""
+    statements = list(_bindings(path))
+    bindings = {(x.scope, x.selector, x.arg_name): x.value for x in statements}
     macros = {name: value for (_, name, argument), value in bindings.items() if not argument}
-    used = set()
 
     def resolved(value: Any) -> Any:
         if isinstance(value, _Macro):
             if value.name not in macros:
                 raise Error(f"{path} uses %{value.name}, which it does not set. Set it there.")
-            used.add(value.name)
             return resolved(macros[value.name])
         return type(value)(map(resolved, value)) if type(value) in (list, tuple) else value
 
@@ -41,7 +40,10 @@ def read(path: Path) -> Keys:
             values[prefix + argument] = resolved(value)
         elif argument:
             values[f"{scope}/{selector}.{argument}".lstrip("/")] = value
-    loose = {name: value for name, value in macros.items() if name not in used}
+    loose = {name: resolved(value) for name, value in macros.items() if not name.isupper()}
+    for statement in statements:
+        if isinstance(statement.value, _Macro):
+            loose.pop(statement.value.name, None)
     return Keys(loose | values)
 
 

@@ -3,6 +3,7 @@
 import json
 import os
 import runpy
+import sys
 import warnings
 from collections.abc import Mapping
 from dataclasses import fields
@@ -37,9 +38,12 @@ def load_config(source: str | os.PathLike[str] | Mapping[str, Any] | Any) -> Con
             engine["micro_batches"] = deepspeed.accumulation(total, each, None, jax.device_count())
         if own := [key for key in found.values if not key.startswith(ENGINE)]:
             found.notes.append(f"For your own loop and optax chain to apply: {', '.join(own)}.")
+    is_bare = not engine and not found.is_deepspeed and "engine" not in found.values
+    names = {field.name for field in fields(Config)} - engine.keys()
+    if not is_bare and (stray := [x for x in found.values if x.rpartition(".")[2] in names]):
+        found.notes.append(f"Not used, as they are outside engine and Config: {', '.join(stray)}.")
     for note in found.notes:
         warnings.warn(note, stacklevel=2)
-    is_bare = not engine and not found.is_deepspeed and "engine" not in found.values
     return Config(**(found.values if is_bare else engine))
 
 
@@ -63,6 +67,8 @@ def _read_file(text: str) -> Keys:
     path = Path(f"{name}.py" if mark else text).expanduser()
     if (suffix := path.suffix.lower()) not in SUFFIXES:
         raise Error(f"{path} is no kind of configuration file. Give a {', '.join(SUFFIXES)} one.")
+    # As for a script, so that it can import a base beside it.
+    before, sys.path[:] = list(sys.path), [str(path.parent), *sys.path, ""]
     try:
         if suffix == ".gin":
             return gin_files.read(path)
@@ -76,6 +82,8 @@ def _read_file(text: str) -> Keys:
     except Exception as error:
         cause = f"{type(error).__name__}: {cause_of(error)}"
         raise Error(f"Cannot read {path}: {cause}. Correct the file, or its name.") from error
+    finally:
+        sys.path[:] = before
 
 
 def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -78,7 +78,7 @@ def runs_in(workdir: Path) -> list[Run]:
     return sorted(runs, key=lambda run: -run.number)
 
 
-def _latest_run(path: Path) -> int | None:
+def latest_run(path: Path) -> int | None:
     """The one that has logged last."""
     run = None
     with contextlib.suppress(OSError):
@@ -106,7 +106,7 @@ def metric_lines(metrics: Path) -> Iterator[tuple[bytes, _Record | None]]:
 
 def find_run(workdir: Path) -> Run:
     """The one that has logged last, if it has a checkpoint there."""
-    latest = _latest_run(workdir)
+    latest = latest_run(workdir)
     for found in runs_in(workdir):
         if latest in (None, found.number) and folders.steps(found.folder):
             return found
@@ -114,3 +114,7 @@ def find_run(workdir: Path) -> Run:
         f"{workdir} holds no complete checkpoint of its latest run. Give the workdir of a run, "
         "its checkpoint_dir if it had one, or a model folder as model."
     )
+
+
+def model_folder(workdir: Path, run: int) -> Path:
+    return workdir / ("model" if run == 1 else f"model-{run}")

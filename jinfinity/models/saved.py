@@ -30,7 +30,13 @@ def open_model(name: str | os.PathLike[str]) -> Saved:
     if path and (not path.is_dir() or (path / sources.CONFIG_FILE).exists()):
         return open_pretrained(name)
     if path and (path / runs.METRICS_FILE).exists():
-        return open_trained(runs.find_run(path).folder)
+        try:
+            folder = runs.find_run(path).folder
+        except Error:
+            if (written := runs.model_folder(path, runs.latest_run(path) or 1)).exists():
+                return open_pretrained(written)
+            raise
+        return open_trained(folder)
     is_run = not path or any((x / runs.RUN_FILE).exists() for x in (path, path.resolve().parent))
     return open_trained(name) if is_run else open_pretrained(name)
 

@@ -114,6 +114,8 @@ class _Prices:
         moved, runs = traffic(schedule), sum(isinstance(x, act.Run) for x in schedule.actions)
         # On the CPU backend, the disk takes its share of the memory that the stages compute in.
         on_disk = (moved["read"] + moved["write"]) * (hardware.platform == "cpu")
+        # What is read where it lies is then copied into place.
+        on_disk *= 3 if work.layout.keeping.in_place else 1
         self._drag = on_disk / hardware.host_rate / max(runs, 1)
         self._work, self._hardware = work, hardware
         self._count, self._local = work.spread.count, len(work.spread.local)

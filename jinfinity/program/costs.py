@@ -40,7 +40,7 @@ def _cost(op: Op) -> Cost:
         dearest = max((cost(from_jaxpr(body).ops) for body in bodies), key=sum)
         times = op.params["length"] if op.name == "scan" else 1
         if op.name == "shard_map":
-            times = math.prod(op.params["mesh"].shape[axis] for axis in op.params["manual_axes"])
+            times = op.params["mesh"].size
         return Cost(*(times * x for x in dearest))
     if op.name in _VIEWS:
         return Cost()
