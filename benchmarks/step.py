@@ -52,7 +52,7 @@ def main() -> int:
     with tempfile.TemporaryDirectory(dir=args.dir) as folder:
         cases = [
             ("on NVMe, small", on_disk(folder), 512, 1.15),
-            ("on NVMe, large", on_disk(folder), 2048, 1.05),
+            ("on NVMe, large", on_disk(folder, host_memory="260MiB"), 2048, 1.05),
             ("with room", {}, 512, 1.05),
         ]
         met = [
