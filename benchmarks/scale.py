@@ -28,7 +28,10 @@ def main() -> int:
         pair = [
             stack.enter_context(Contender("contenders.streamed", **options, **x)) for x in SIZES
         ]
-        rounds = [[contender.step() for contender in pair] for _ in range(args.steps + 1)]
+        # The disk is slow for a while after the large one's writes, which would flatter that one.
+        rounds = [
+            [min(pair[0].step() for _ in range(3)), pair[1].step()] for _ in range(args.steps + 1)
+        ]
         peaks = [contender.peak_rss() >> 20 for contender in pair]
     paces = []
     for size, steps, peak in zip(SIZES, zip(*rounds, strict=True), peaks, strict=True):
@@ -36,10 +39,9 @@ def main() -> int:
         paces.append(1e9 * seconds / count)
         print(
             f"{count / 1e6:.0f}M parameters: {seconds:.1f} s, {paces[-1]:.1f} ns a parameter, "
-            f"{peak} MiB; the first step {steps[0][0]:.0f} s; "
-            f"losses {[round(x[1], 3) for x in steps]}"
+            f"{peak} MiB; losses {[round(x[1], 3) for x in steps]}"
         )
-    print(f"ratio {paces[1] / paces[0]:.2f}")
+    print(f"ratio {paces[1] / paces[0]:.2f}; the large one's first step {rounds[0][1][0]:.0f} s")
     return 0 if peaks[1] < 4096 and paces[1] <= 1.2 * paces[0] else 1
 
 

@@ -65,3 +65,23 @@ def test_a_file_that_changes_is_an_error(tmp_path):
         (tmp_path / "weights").write_bytes(b"short")
         with pytest.raises(ji.Error, match="changed after it was opened"):
             forward(X)
+
+
+def test_resident_layers_lie_between_those_that_are_read():
+    read = set()
+
+    class Watched:
+        def __init__(self, layer, array):
+            self.layer, self.array, self.shape, self.dtype = layer, array, array.shape, array.dtype
+
+        def __getitem__(self, index):
+            read.add(self.layer)
+            return self.array[index]
+
+    params = [{k: Watched(i, x) for k, x in layer.items()} for i, layer in enumerate(PARAMS)]
+    with ji.stream(mlp_apply, params, ji.Config(**BUDGETS)) as forward:
+        forward(X)
+        read.clear()
+        forward(X)
+    for third in np.split(np.arange(len(PARAMS)), 3):
+        assert 0 < len(read.intersection(third)) < len(third)

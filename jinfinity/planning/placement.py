@@ -8,6 +8,7 @@ state, which is the order of the disk traffic that a byte saves. The rest goes t
 
 import contextlib
 import hashlib
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import cast
@@ -31,6 +32,7 @@ _ENDLESS = 1 << 62
 _DEEP_POOL = 4
 # This much still hides the disk behind most stages, and is worth it to keep activations off it.
 _SHALLOW_POOL = 2
+_GOLDEN_RATIO = (1 + 5**0.5) / 2
 
 
 @dataclass(frozen=True, eq=False)
@@ -122,7 +124,7 @@ def fastest(choices: Sequence[Placed], hardware: Hardware) -> Placed:
 class _Placer:
     def __init__(self, work: Work, budgets: Budgets, config: Config, hardware: Hardware) -> None:
         self._work, self._budgets, self._config, self._hardware = work, budgets, config, hardware
-        self._chunks = sorted(work.layout.chunks, key=lambda x: not work.layout.is_mutable(x))
+        self._chunks = _by_claim(work)
         self._mutable = {x.weights for x in self._chunks if work.layout.is_mutable(x)}
         # In the order in which they deserve the host.
         self._settings: dict[Slot, str] = {}
@@ -302,6 +304,26 @@ class _Placer:
             ),
             default=0,
         )
+
+
+def _by_claim(work: Work) -> list[Chunk]:
+    """The chunks, in the order in which they deserve a faster tier.
+
+    In training the first are best, for they are updated last and needed next. In a forward pass,
+    transfers would run out of room and stop while a long row of resident stages computes. Multiples
+    of the golden ratio spread those evenly, however many fit.
+    """
+    layout, program = work.layout, work.program
+    if work.optimizer:
+        return list(layout.chunks)
+    uses = Counter(
+        x for visit in program.visits for x in layout.chunks_of(program.windows_of(visit))
+    )
+    claims = {
+        chunk: (not layout.is_mutable(chunk), -uses[chunk], index * _GOLDEN_RATIO % 1)
+        for index, chunk in enumerate(layout.chunks)
+    }
+    return sorted(claims, key=claims.__getitem__)
 
 
 def _growing(size: int) -> Iterator[int]:
