@@ -56,8 +56,20 @@ def in_turns(rounds: int, *calls: Callable[[], Any]) -> list[list[float]]:
     return [list(map(seconds, calls)) for _ in range(rounds + 1)][1:]
 
 
-def prefetching(model: Any, tokens: int) -> float:
-    (graphdef, params), ids = nnx.split(model), np.zeros((1, tokens), np.int32)
+def balanced_prefetching(model: Any) -> float:
+    """The gain at a batch whose compute takes about as long as its reads."""
+    rows = 4
+    for _ in range(4):
+        gain, imbalance = prefetching(model, rows)
+        if 0.8 <= imbalance <= 1.25:
+            break
+        rows = max(round(rows * imbalance), 1)
+    return gain
+
+
+def prefetching(model: Any, rows: int) -> tuple[float, float]:
+    """The gain, and the time of the reads against that of the compute."""
+    (graphdef, params), ids = nnx.split(model), np.zeros((rows, 16), np.int32)
     # A read that keeps its place among the stages starts only when the one before has ended.
     in_order = property(lambda read: (read.target, actions.RUNS))
 
@@ -80,10 +92,10 @@ def prefetching(model: Any, tokens: int) -> float:
     }
     ratio = statistics.median(b / a for a, b in rounds)
     print(
-        f"{tokens} tokens: on demand reads {busy['read']:.2f} s and computes "
+        f"{ids.size} tokens: on demand reads {busy['read']:.2f} s and computes "
         f"{busy['compute']:.2f} s; prefetching is {ratio:.2f} times as fast"
     )
-    return ratio
+    return ratio, busy["read"] / busy["compute"]
 
 
 def bare_read(path: Path) -> Callable[[], None]:
@@ -124,7 +136,6 @@ def decoding(model: Any, path: Path, batch: int) -> tuple[float, float, float]:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--tokens", type=int, default=48, help="where compute equals transfer")
     parser.add_argument("--rate", type=float, help="emulate a disk of this many bytes a second")
     parser.add_argument("--plot", type=Path, help="an SVG file to write")
     parser.add_argument("--dir", default=".", help="a directory on the disk to measure")
@@ -134,7 +145,7 @@ def main() -> int:
         model = write_model(path := Path(folder, "model"))
         if args.rate:
             slow_down(args.rate)
-        gain = prefetching(model, args.tokens)
+        gain = balanced_prefetching(model)
         batches = BATCHES if args.plot else BATCHES[:1]
         rates, predictions, shares = zip(
             *(decoding(model, path / "model.safetensors", x) for x in batches), strict=True
