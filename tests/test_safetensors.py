@@ -3,6 +3,7 @@
 import copy
 import json
 import os
+import threading
 import tracemalloc
 
 import jax.numpy as jnp
@@ -79,6 +80,16 @@ def test_any_box_is_read(path, arrays, block_bytes, monkeypatch):
                 arrays[name][index].astype(np.float32),
                 strict=True,
             )
+
+
+def test_a_thread_reads_a_larger_block_than_its_first(tmp_path, monkeypatch):
+    expected = np.arange(1 << 16, dtype=np.float32)
+    reference.save_file({"w": expected}, tmp_path / "long")
+    tensor = safetensors.read_file(tmp_path / "long")["w"]
+    monkeypatch.setattr(safetensors, "_staging", threading.local())
+    for block_bytes in (64 << 10, MiB):
+        monkeypatch.setattr(safetensors, "BLOCK_BYTES", block_bytes)
+        np.testing.assert_array_equal(tensor[:], expected)
 
 
 def test_short_reads_are_continued(path, arrays, monkeypatch):

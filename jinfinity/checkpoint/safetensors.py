@@ -47,9 +47,9 @@ class _File:
     modified_ns: int
 
     def read(self, offset: int, nbytes: int, *, is_direct: bool) -> np.ndarray:
-        """At most a block, in memory that lasts until this thread's next read."""
-        if not hasattr(_staging, "memory"):
-            _staging.memory = allocate(BLOCK_BYTES + 2 * PAGE)
+        """These bytes, in memory that lasts until this thread's next read."""
+        if len(getattr(_staging, "memory", ())) < nbytes + 2 * PAGE:
+            _staging.memory = allocate(max(nbytes, BLOCK_BYTES) + 2 * PAGE)
         skip, done = offset % PAGE, 0
         memory = _staging.memory[: round_up(skip + nbytes, PAGE)]
         try:
