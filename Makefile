@@ -10,6 +10,10 @@
 PYTHON ?= python3
 PYTEST_ARGS ?=
 
+# Modules are compiled when first imported. Without that cache, each process that a test starts
+# would compile JAX again.
+unexport PYTHONDONTWRITEBYTECODE
+
 VERSION := $(shell "$(PYTHON)" -c \
   'import sys; sys.version_info >= (3, 11) and print("%d.%d" % sys.version_info[:2])')
 ifeq ($(VERSION),)
