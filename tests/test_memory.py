@@ -1,12 +1,15 @@
 """The NVMe tier's files and directories, and the detection of budgets."""
 
+import contextlib
 import errno
+import fcntl
 import os
 import shutil
 import signal
 import stat
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -93,6 +96,37 @@ def test_only_a_dead_runs_directory_is_reclaimed(tmp_path):
     assert stat.S_IMODE(later.path.stat().st_mode) == 0o700
     alive.close()
     later.close()
+
+
+@pytest.mark.parametrize("call", ["Path.open", "fcntl.flock", "Path.rmdir"])
+def test_a_run_that_dies_as_its_directory_comes_or_goes_leaves_nothing(call, tmp_path):
+    script = (
+        "import fcntl, os, sys; from pathlib import Path; from jinfinity.memory import swap; "
+        f"{call} = lambda *_: os.kill(os.getpid(), 9); "
+        "swap.SwapDirectory(Path(sys.argv[1])).close()"
+    )
+    assert subprocess.run([sys.executable, "-c", script, tmp_path]).returncode == -signal.SIGKILL
+    assert len(list(tmp_path.iterdir())) == 1
+    SwapDirectory(tmp_path).close()
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(("owner", "name"), [(Path, "open"), (fcntl, "flock")])
+def test_a_directory_that_is_reclaimed_before_it_is_locked_is_made_again(
+    owner, name, tmp_path, monkeypatch
+):
+    original = getattr(owner, name)
+
+    def overtaken(*args):
+        monkeypatch.setattr(owner, name, original)
+        SwapDirectory(tmp_path).close()
+        assert not list(tmp_path.iterdir())
+        return original(*args)
+
+    monkeypatch.setattr(owner, name, overtaken)
+    with contextlib.closing(SwapDirectory(tmp_path)) as swap:
+        SwapDirectory(tmp_path).close()
+        assert list(tmp_path.iterdir()) == [swap.path]
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,8 @@
 import contextlib
 import fcntl
 import os
+import re
+import secrets
 import shutil
 import tempfile
 from collections import Counter
@@ -76,12 +78,17 @@ class SwapDirectory:
 
     def __init__(self, parent: Path, prefix: str = _SWAP) -> None:
         reclaim(parent, prefix)
-        self.path = Path(tempfile.mkdtemp(prefix=prefix, dir=parent))
-        # The lock file gets its name only once it is locked, so no other engine finds it free.
-        self._lock = (self.path / "starting").open("wb")
-        fcntl.flock(self._lock, fcntl.LOCK_EX)
-        (self.path / "starting").rename(self.path / _LOCK)
         self._owner = os.getpid()
+        # Until it is locked, a new directory looks like a dead one, and another may reclaim it.
+        while True:
+            self.path = parent.absolute() / f"{prefix}{secrets.token_hex(8)}"
+            self.path.mkdir(0o700)
+            with contextlib.suppress(FileNotFoundError):
+                self._lock = (self.path / _LOCK).open("wb")
+                fcntl.flock(self._lock, fcntl.LOCK_EX)
+                if (self.path / _LOCK).exists():
+                    return
+                self._lock.close()
 
     def close(self) -> None:
         # A forked child, such as a data loader's worker, inherits this object but not the files.
@@ -97,9 +104,14 @@ class SwapDirectory:
 def reclaim(parent: Path, prefix: str) -> None:
     for path in (x for x in parent.glob(f"{prefix}*") if not x.is_symlink()):
         with contextlib.suppress(OSError):
-            with (path / _LOCK).open("r+b") as lock:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                _empty(path)
+            try:
+                with (path / _LOCK).open("r+b") as lock:
+                    fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    _empty(path)
+            except FileNotFoundError:
+                # Ours is empty before it gets its lock and after that has gone. Its name tells it.
+                if not re.fullmatch("[0-9a-f]{16}", path.name.removeprefix(prefix)):
+                    continue
             path.rmdir()
 
 
