@@ -11,6 +11,13 @@ from jinfinity.runtime.performer import Performer
 jax.config.update("jax_num_cpu_devices", 8)
 
 
+@pytest.fixture(autouse=True, scope="module")
+def _spare_the_collector():
+    """Or every full collection walks all that the libraries and JAX's caches hold."""
+    gc.collect()
+    gc.freeze()
+
+
 @pytest.fixture(autouse=True, scope="session")
 def _share_executables(tmp_path_factory):
     """Tests that differ only in their tiers compile the same stages."""

@@ -25,10 +25,10 @@ def expected(model, clip):
 
 
 def cases():
-    """By default each pair of tiers gets both optimizers, mostly on the model that is quicker."""
+    """By default each pair of tiers gets one optimizer, mostly on the model that is quicker."""
     for number, pair in enumerate(itertools.product(TIERS, TIERS)):
         for model, clip in itertools.product(PROBLEMS, (False, True)):
-            is_extra = (model == "linen") != (pair[1] == "nvme" and number % 2 == clip)
+            is_extra = clip != number % 2 or (model == "linen") != (pair == ("host", "nvme"))
             yield pytest.param(model, *pair, clip, marks=[pytest.mark.exhaustive] * is_extra)
 
 

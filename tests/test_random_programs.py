@@ -43,7 +43,7 @@ def random_layer(rng, params, x, earlier):
 
 
 @pytest.mark.parametrize(
-    "seed", [*range(6), *(pytest.param(x, marks=pytest.mark.exhaustive) for x in range(6, 24))]
+    "seed", [*range(2), *(pytest.param(x, marks=pytest.mark.exhaustive) for x in range(2, 24))]
 )
 def test_a_random_model_follows_optax(seed, tmp_path):
     def loss_fn(params, x):
