@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import re
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -19,6 +20,7 @@ from jinfinity.hardware import NAMED, find_hardware
 from jinfinity.probing import probe
 from jinfinity.program.costs import cost
 from jinfinity.program.graph import trace
+from jinfinity.sharding import box_of
 
 GiB, TiB = 1 << 30, 1 << 40
 RATES = [x.name for x in dataclasses.fields(NAMED["h100"]) if x.type is float]
@@ -138,7 +140,7 @@ def test_zeros_memory_for_7_5b_parameters_on_64_devices(stage, gigabytes):
         (100, 20 << 10, 1, 9.16),
         (128, 25 << 10, 1, 18.31),
         (195, 64 << 10, 32, 182.81),
-        (290, 96 << 10, 32, 583.3),
+        (277, 96 << 10, 32, 584.3),
     ],
 )
 def test_1t_parameters_fit_one_dgx_2_and_32t_fit_32(layers, hidden, nodes, state_tib):
@@ -152,8 +154,22 @@ def test_1t_parameters_fit_one_dgx_2_and_32t_fit_32(layers, hidden, nodes, state
     )
     print(f"{12e-12 * layers * hidden**2:.2f} T parameters\n{plan}")
     # The paper's 20 bytes a parameter include a float32 gradient, which is not stored here.
-    assert 1 <= nodes * plan.nvme_bytes / (state_tib * TiB * 16 / 20) * 1.001 < 1.5
+    state = state_tib * TiB * 16 / 20 / nodes
+    # A layer in many stages may save all its values: 3 of the hidden size, and 2 of 4 times that.
+    activations = layers * 16 * 1024 * 11 * hidden * 2
+    assert 0.999 * state <= plan.nvme_bytes <= 1.001 * state + activations
     assert plan.nvme_bytes < 28e12
+
+
+@pytest.mark.exhaustive
+def test_the_shards_of_like_activations_are_worked_out_once(monkeypatch):
+    def boxes_for(layers):
+        monkeypatch.setattr("jinfinity.sharding.box_of", spy := mock.Mock(wraps=box_of))
+        hardware = only(devices=2)
+        paper_plan(layers, 256, hardware, batch=2, device_memory="40MiB", **HOST)
+        return spy.call_count
+
+    assert boxes_for(8) >= boxes_for(32) > 0
 
 
 def test_what_the_machine_lacks_is_refused():

@@ -1,5 +1,6 @@
 """The unit that a tier stores: several boxes packed into one run of bytes."""
 
+import functools
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
@@ -21,6 +22,9 @@ FILE_BYTES = 8 * MiB
 # XLA's CPU backend uses an array in place only at this alignment.
 _ALIGNMENT = 64
 
+# A form keeps a box for each device, and a large model has thousands of activations of each form.
+_shared_form = functools.lru_cache(256)(Form)
+
 
 class Entry(NamedTuple):
     """A window in a slot.
@@ -38,7 +42,7 @@ class Entry(NamedTuple):
 
     @classmethod
     def plain(cls, window: Window, dtype: Any, sharding: Any = None) -> "Entry":
-        form = Form(extents(window.box), extents(window.box), sharding)
+        form = _shared_form(extents(window.box), extents(window.box), sharding)
         return cls(window, np.dtype(dtype), form, form)
 
     def size(self, shape: Shape) -> int:
