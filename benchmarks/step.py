@@ -17,7 +17,9 @@ from contenders import Contender, machine, on_disk, parameters
 MAX_BYTES = {False: 29, True: 37}
 
 
-def compare(name: str, config: dict[str, Any], target: float, steps: int, **model: Any) -> bool:
+def compare(
+    name: str, config: dict[str, Any], target: float, steps: int, turn: int, **model: Any
+) -> bool:
     with (
         Contender("contenders.resident", remat=bool(config), **model) as theirs,
         Contender("contenders.streamed", config=config, **model) as ours,
@@ -25,8 +27,10 @@ def compare(name: str, config: dict[str, Any], target: float, steps: int, **mode
         for _ in range(2):
             theirs.step(), ours.step()
         before = ours.disk_bytes()
-        pairs = [(theirs.step(), ours.step()) for _ in range(steps)]
-        traffic = (ours.disk_bytes() - before) / steps / parameters()
+        pairs = [
+            [[x.step() for _ in range(turn)][-1] for x in (theirs, ours)] for _ in range(steps)
+        ]
+        traffic = (ours.disk_bytes() - before) / (steps * turn) / parameters()
         peaks = theirs.peak_rss() >> 20, ours.peak_rss() >> 20
 
     ratios = [b[0] / a[0] for a, b in pairs]
@@ -45,6 +49,7 @@ def compare(name: str, config: dict[str, Any], target: float, steps: int, **mode
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=5)
+    parser.add_argument("--turn", type=int, default=1, help="steps in a turn; the last is timed")
     parser.add_argument("--only", default="", help="the start of a case's name")
     parser.add_argument("--dir", default=".", help="a directory on the disk to measure")
     args = parser.parse_args()
@@ -56,7 +61,7 @@ def main() -> int:
             ("with room", {}, 512, 1.05),
         ]
         met = [
-            compare(name, config, target, args.steps, tokens=tokens, clip=clip)
+            compare(name, config, target, args.steps, args.turn, tokens=tokens, clip=clip)
             for name, config, tokens, target in cases
             for clip in (False, True)
             if name.startswith(args.only)
