@@ -13,7 +13,6 @@ import threading
 import time
 import zlib
 from collections.abc import Callable, Mapping
-from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,6 +22,7 @@ from jinfinity.checkpoint import folders, trees
 from jinfinity.checkpoint.arrays import WriteBox, Writer, open_store
 from jinfinity.checkpoint.trees import KeyPath
 from jinfinity.core.errors import Error, as_error
+from jinfinity.core.interrupts import Outcome
 from jinfinity.distributed.process_group import ProcessGroup
 
 FORMAT = 1
@@ -59,12 +59,12 @@ class Saving:
     """
 
     def __init__(self) -> None:
-        self._future: Future[os.PathLike[str]] = Future()
+        self._outcome = Outcome[os.PathLike[str]]()
         self._is_reported = False
 
     def done(self) -> bool:
         """Whether the save has ended, with success or not."""
-        return self._future.done()
+        return self._outcome.is_done
 
     def result(self, timeout: float | None = None) -> os.PathLike[str]:
         """Waits until the checkpoint is durable, and returns its path. Raises if the save failed.
@@ -72,9 +72,9 @@ class Saving:
         Args:
             timeout: The seconds to wait before raising `TimeoutError`. By default, no limit.
         """
-        self._future.exception(timeout)
+        self._outcome.wait(timeout)
         self._is_reported = True
-        return self._future.result()
+        return self._outcome.result()
 
 
 class Checkpointer:
@@ -89,6 +89,15 @@ class Checkpointer:
         self, directory: folders.PathLike, take: Callable[[], Contents], *, wait: bool
     ) -> Saving:
         """Saves what `take()` returns. A bad directory is refused at once, even without `wait`."""
+        saving = self.start(directory, take, in_background=not wait)
+        if wait:
+            saving.result()
+        return saving
+
+    def start(
+        self, directory: folders.PathLike, take: Callable[[], Contents], *, in_background: bool
+    ) -> Saving:
+        """Like `save`, but a failure to write is left for `result` or `finish` to raise."""
         self.finish()
         with contextlib.ExitStack() as stack:
             stack.callback((contents := take()).close)
@@ -98,25 +107,27 @@ class Checkpointer:
         saving = Saving()
 
         # The thread holds `take`, and so its owner, whose collection would end the save.
-        def run(_: object = take) -> None:
+        def write(_: object = take) -> epath.Path:
             try:
                 with rest:
                     self._together(lambda: self._write(draft, target, contents))
                     self._together(commit)
             except BaseException as error:
-                if not wait:
+                if in_background:
                     # The program may end without ever asking.
                     logging.getLogger("jinfinity").error("Saving %s failed: %s", target, error)
-                saving._future.set_exception(error)  # noqa: SLF001
-            else:
-                saving._future.set_result(target)  # noqa: SLF001
+                raise
+            return target
 
-        if wait:
-            run()
-            saving.result()
+        def run() -> None:
+            saving._outcome.compute(write)  # noqa: SLF001
+            saving._outcome.announce()  # noqa: SLF001
+
+        if in_background:
+            threading.Thread(target=run, name="jinfinity-save", daemon=False).start()
         else:
-            threading.Thread(target=run, name="jinfinity-save").start()
-            self._last = saving
+            run()
+        self._last = saving
         return saving
 
     def finish(self) -> None:

@@ -21,6 +21,7 @@ from jinfinity.compiler.tracing import user_errors
 from jinfinity.config import Config, check_config
 from jinfinity.core.boxes import LazyArray
 from jinfinity.core.errors import Error
+from jinfinity.core.interrupts import wait_for_abandoned
 from jinfinity.distributed.process_group import ProcessGroup
 from jinfinity.distributed.sharding import DeviceMesh, on_mesh
 from jinfinity.engine import batches
@@ -81,7 +82,7 @@ class StreamedModel:
             self.state = TieredState(config, self.budgets, device_mesh, self.process_group)
         stored = self.state.stored_on_device
         self.room = InitBudget(device_mesh.local[0], self.budgets.device_memory, stored)
-        self._close = weakref.finalize(self, self.state.close)
+        self._finalizer = weakref.finalize(self, self.state.close)
 
     @contextlib.contextmanager
     def starting(self) -> Iterator[None]:
@@ -93,19 +94,18 @@ class StreamedModel:
             self.process_group.leave()
             raise
 
-    @property
-    def is_open(self) -> bool:
-        return self._close.alive
-
     def check_open(self) -> None:
-        if not self.is_open:
+        """Begins every call. One that was interrupted ends first, so the state is at rest."""
+        wait_for_abandoned()
+        if not self.state.is_open:
             raise Error(
                 f"This {self._owner} is closed. Use it inside its `with` block, or make a new one."
             )
 
     def close(self) -> None:
         """Frees the threads, buffers and swap files."""
-        self._close()
+        self.state.close()
+        self._finalizer.detach()
         self.calls.clear()
         self.forget_sources()
 
@@ -134,10 +134,15 @@ class StreamedModel:
                 return replace(wanted, storage=self._storage), tree
 
             call = self.planned((fn, traced.signature), request, None)
-            if held is None:
-                self.state.create(call.plan, self.sources, None)
-            wait = self.state.start(call.plan, self.inputs_of(call, traced.arrays))
-            return call.tree.unflatten(batches.on_callers_mesh(wait(), self.device_mesh))
+            inputs = self.inputs_of(call, traced.arrays)
+
+            def run() -> list[jax.Array]:
+                if held is None:
+                    self.state.create(call.plan, self.sources, None)
+                return self.state.run(call.plan, inputs)
+
+            results = self.state.shield.run(run)
+            return call.tree.unflatten(batches.on_callers_mesh(results, self.device_mesh))
 
     def announce(self, call: str, args: tuple[Any, ...], weights: ArrayLike | None = None) -> None:
         """Raises on every process unless all are about to make the same call."""

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Self
 
@@ -15,7 +14,7 @@ from jax.tree_util import PyTreeDef
 from numpy.typing import ArrayLike, DTypeLike
 
 from jinfinity.checkpoint.fetching import Fetched
-from jinfinity.checkpoint.folders import PathLike
+from jinfinity.checkpoint.folders import PathLike, as_path
 from jinfinity.checkpoint.loading import open_checkpoint
 from jinfinity.checkpoint.saving import Checkpointer, Contents, Saving, as_json
 from jinfinity.compiler.graph import Value
@@ -23,6 +22,7 @@ from jinfinity.compiler.lazy_init import lazy_outputs
 from jinfinity.config import Config
 from jinfinity.core.boxes import Box, LazyArray, extents, slices
 from jinfinity.core.errors import Error
+from jinfinity.core.interrupts import wait_for_abandoned
 from jinfinity.core.platforms import check_cpu_backend
 from jinfinity.distributed.sharding import on_mesh
 from jinfinity.engine.base import StreamedModel
@@ -122,6 +122,7 @@ class Engine:
         self._updater: Updater | None = None
         self._steps = self._restores = 0
         self._extra: Any = None
+        self._interrupted_save: tuple[object, Saving] | None = None
 
     @_off_mesh()
     def step(self, batch: Any, *rest: Any, weights: ArrayLike | None = None) -> StepResult:
@@ -137,7 +138,7 @@ class Engine:
         """
         model, config = self._model, self._model.config
         model.check_open()
-        self._state.settle()
+        self._state.check()
         model.announce(f"step {self._steps + 1}", (batch, *rest), weights)
         scale = self._loss_scale.value if self._loss_scale else 1
         batches = MicroBatches(batch, rest, config, model.device_mesh, weights, scale)
@@ -151,17 +152,20 @@ class Engine:
             return dataclasses.replace(wanted, layout=held.work.layout if held else None), tree
 
         call = model.planned(batches.first.signature, request, self._training)
-        if self._updater is None:
-            self._updater = self._create(call.plan)
-        is_stale = config.delayed_update and self._steps > config.delayed_update_after
         inputs = model.inputs_of(call, batches.inputs())
-        with jax.profiler.StepTraceAnnotation("step", step_num=self._steps + 1):
-            wait = self._state.start(call.plan, inputs, is_stale=is_stale)
+
+        def run() -> tuple[list[jax.Array], Updater]:
+            self._updater = self._updater or self._create(call.plan)
+            is_stale = config.delayed_update and self._steps > config.delayed_update_after
+            results = self._state.run(call.plan, inputs, is_stale=is_stale)
             self._steps += 1
-            results = on_callers_mesh(batches.join(wait()), model.device_mesh)
-        loss, aux = call.tree.unflatten(results)
-        norm, skipped = self._updater.gradient_norm, self._updater.skipped
-        return StepResult(loss, aux, None if norm is None else jnp.asarray(norm), skipped)
+            return results, self._updater
+
+        with jax.profiler.StepTraceAnnotation("step", step_num=self._steps + 1):
+            results, updater = self._state.shield.run(run)
+        loss, aux = call.tree.unflatten(on_callers_mesh(batches.join(results), model.device_mesh))
+        norm = updater.gradient_norm
+        return StepResult(loss, aux, None if norm is None else jnp.asarray(norm), updater.skipped)
 
     def apply(self, fn: Callable[..., Any], *args: Any) -> Any:
         """Computes `fn(params, *args)` on the current weights. It does not alter training.
@@ -191,11 +195,12 @@ class Engine:
             engine.save("checkpoints", wait=False, extra={"epoch": 3})
         """
         self._model.check_open()
-        self._state.settle()
+        self._state.check()
         self._model.process_group.agree(f"to save step {self._steps}")
+        notes = self._steps, self._loss_scale, as_json(extra)
+        wanted = directory, notes, self._restores
 
         def contents() -> Contents:
-            notes = self._steps, self._loss_scale, as_json(extra)
             if self._updater is None:
                 return self._items.contents(*notes, self._model.sources)
             stored = self._state.snapshot()
@@ -203,8 +208,21 @@ class Engine:
             shared = dict(zip(numbers, self._updater.shared_state, strict=True))
             return self._items.contents(*notes, shared, stored)
 
-        # The caller may change the sources afterwards, and reading them may need the device.
-        return self._checkpointer.save(directory, contents, wait=wait or self._updater is None)
+        def start() -> Saving:
+            self._checkpointer.finish()
+            earlier, saving = self._interrupted_save or (None, None)
+            if not (saving and earlier == wanted and as_path(saving.result()).exists()):
+                # The caller may go on to change the sources, and reading them may need the device.
+                in_background = not wait and self._updater is not None
+                saving = self._checkpointer.start(directory, contents, in_background=in_background)
+                self._interrupted_save = wanted, saving
+            return saving
+
+        saving = self._state.shield.run(start)
+        self._interrupted_save = None
+        if wait or self._updater is None:
+            saving.result()
+        return saving
 
     @_off_mesh()
     def restore(self, directory: PathLike, *, step: int | None = None) -> int:
@@ -234,7 +252,8 @@ class Engine:
         adopted = [arrays.pop(number) for number in sorted(arrays) if number >= 0]
         sources = self._numbered(weights, adopted or None) | arrays
 
-        with self._state.resetting():
+        @self._state.resetting()
+        def reset() -> None:
             self._forget_sources()
             model.calls.clear()
             model.sources, self._fetched = sources, fetched
@@ -242,11 +261,14 @@ class Engine:
             self._steps, self._extra = checkpoint.step, notes.get("extra")
             self._loss_scale = self._loss_scale and LossScale(**notes.get("loss_scale") or {})
             self._restores += 1
+
+        self._state.shield.run(reset)
         return self._steps
 
     @property
     def extra(self) -> Any:
         """The `extra` data of the checkpoint that was last restored, or None."""
+        wait_for_abandoned()
         return self._extra
 
     @property
@@ -264,15 +286,18 @@ class Engine:
     @property
     def step_count(self) -> int:
         """The number of steps taken, including those before a restored checkpoint."""
+        wait_for_abandoned()
         return self._steps
 
     def stats(self) -> Stats:
         """The time, stalls, traffic and peak memory so far. It does not wait for pending writes."""
-        return self._state.stats(self._steps, self._loss_scale.value if self._loss_scale else None)
+        return self._state.stats(self.step_count, self._loss_scale and self._loss_scale.value)
 
     def close(self) -> None:
         """Waits for a running save, and frees the threads, buffers and swap files."""
         try:
+            if not self._state.is_running:
+                wait_for_abandoned()
             self._checkpointer.finish()
         finally:
             self._model.close()
@@ -321,19 +346,22 @@ class Engine:
     ) -> StateLeaf:
         self._model.check_open()
         age = self._steps, self._restores
-        read = functools.partial(self._read, index, like.dtype, gathers)
+
+        def read(box: Box) -> np.ndarray:
+            return self._state.shield.run(lambda: self._read(index, like.dtype, gathers, box))
+
         return StateLeaf(
-            like, read, lambda: self._model.is_open and (self._steps, self._restores) == age
+            like, read, lambda: self._state.is_open and (self.step_count, self._restores) == age
         )
 
     @_off_mesh()
     def _read(self, index: int, dtype: DTypeLike, gathers: bool, box: Box) -> np.ndarray:
         if self._updater is None:
-            self._state.settle()
+            self._state.check()
             return np.array(self._model.sources[index][slices(box)], dtype)
         shared, leaf = self._optimizer.shared_state, index - len(self._weights.names)
         if leaf in shared:
-            self._state.finish()
+            self._state.check()
             return np.array(self._updater.shared_state[shared.index(leaf)][slices(box)])
         result = np.zeros(extents(box), dtype)
         is_whole = self._state.read(index, box, result)

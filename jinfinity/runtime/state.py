@@ -12,6 +12,7 @@ from jinfinity.config import TIERS, Config, Tier, nvme_dirs
 from jinfinity.core import boxes
 from jinfinity.core.boxes import Box, BoxedArray, LazyArray
 from jinfinity.core.errors import Error
+from jinfinity.core.interrupts import Shield
 from jinfinity.distributed.process_group import ProcessGroup
 from jinfinity.distributed.sharding import DeviceMesh
 from jinfinity.memory.budgets import Budgets
@@ -42,6 +43,8 @@ class TieredState:
     The arrays are numbered: first the leaves of the weights, then those of the optimizer's state.
 
     Attributes:
+        shield: Whatever reads or changes the tiers must be called through it, except `close`.
+        is_running: Whether a step or a forward pass is under way.
         nvme_dirs: Where its swap files go, if anywhere.
         plan: The plan that the tiers are arranged for, or None while they are empty.
     """
@@ -58,7 +61,9 @@ class TieredState:
         self._runtime = Runtime(self._executor, max(len(self.nvme_dirs), 1))
         process_group.watch(lambda: self._runtime.failure, self._runtime.fail)
         self.plan: ExecutionPlan | None = None
-        self._has_deferred = self._is_running = False
+        self.shield = Shield()
+        self.is_open = True
+        self._has_deferred = self.is_running = False
         self._locations: dict[int, list[tuple[Box, Slot, int]]] = {}
         self._stored = dict.fromkeys(TIERS, 0)
         self._peaks = dict.fromkeys(TIERS, 0)
@@ -78,6 +83,8 @@ class TieredState:
             self._tiers.check_disk(plan.placement.tiers)
             self._arrange(plan)
             for chunk in layout.chunks:
+                if self.shield.is_abandoned:
+                    raise Error("It was interrupted while it filled the tiers.")
                 self._fill(chunk, layout, sources)
         except BaseException as error:
             self._process_group.leave(error)
@@ -85,57 +92,37 @@ class TieredState:
             raise
         self._executor.updater = updater
 
-    def start(
+    def run(
         self, plan: ExecutionPlan, inputs: Sequence[jax.Array], *, is_stale: bool = False
-    ) -> Callable[[], list[jax.Array]]:
-        """Starts a plan on the held layout. Returns the function that waits for its results."""
-        self.settle()
-        assert self.plan is not None
-        assert plan.work.layout is self.plan.work.layout
-        if plan is not self.plan:
-            self.finish()
-            if self._executor.snapshot and not self._leaves_in_place(plan):
-                self._executor.snapshot.wait()
-            try:
-                self._tiers.check_disk(plan.placement.tiers)
-            except Error as error:
-                self._process_group.leave(error)
-                raise
-            with self._fatal():
-                self._arrange(plan)
-        self._process_group.agree("to start")
-        with self._fatal():
-            self._tiers.bring_to_rest()
-        began = time.perf_counter()
-        schedule = plan.schedules[ScheduleVariant(self._is_behind(), is_stale)]
-        job = self._runtime.submit(schedule, inputs, plan.capacity)
-        flush = plan.schedules.get(FLUSH)
-        self._has_deferred, self._is_running = flush is not None, True
-        # One process may read its state by itself, so what is left undone must need no other.
-        flushes_at_once = not self._process_group.is_alone and flush and flush.has_collectives
-
-        def wait() -> list[jax.Array]:
+    ) -> list[jax.Array]:
+        """Runs a plan on the held layout. Updates and writes may go on after it returns."""
+        self._runtime.check()
+        self.is_running = True
+        try:
+            self._prepare(plan)
+            began = time.perf_counter()
+            schedule = plan.schedules[ScheduleVariant(self._is_behind(), is_stale)]
+            job = self._runtime.submit(schedule, inputs, plan.capacity)
+            flush = plan.schedules.get(FLUSH)
+            self._has_deferred = flush is not None
             # A forward pass runs alone and writes no state, so its failure harms nothing.
             is_harmless = plan.work.optimizer is None and self._process_group.is_alone
             results = self._runtime.results(job, is_harmless=is_harmless)
-            self._is_running = False
-            if flushes_at_once:
+            # One process may read its state by itself, so what is left undone must need no other.
+            if not self._process_group.is_alone and flush and flush.has_collectives:
                 self.finish()
-            self._seconds += time.perf_counter() - began
-            return results
+        finally:
+            self.is_running = False
+        self._seconds += time.perf_counter() - began
+        return results
 
-        return wait
-
-    def settle(self) -> None:
-        """Waits for a step that the caller was interrupted in, to learn whether it overflowed."""
+    def check(self) -> None:
+        """Raises if a failure has stopped the engine."""
         self._runtime.check()
-        if self._is_running:
-            self._runtime.drain()
-            self._is_running = False
 
     def finish(self) -> None:
         """Waits until every update, deferred ones too, has reached its tier."""
-        self.settle()
+        self._runtime.check()
         if self.plan and self._is_behind():
             self._runtime.submit(self.plan.schedules[FLUSH], (), self.plan.capacity)
         self._has_deferred = False
@@ -183,14 +170,14 @@ class TieredState:
 
     @contextlib.contextmanager
     def resetting(self) -> Iterator[None]:
-        """Drops the state and any earlier failure. An interrupted block stops the engine."""
+        """Drops the state and any earlier failure. A block that fails stops the engine."""
         with self._fatal():
             if self._process_group.is_alone:
                 self._runtime.close(is_alone=True)
                 self._runtime.reopen()
             else:
                 self.finish()
-            self._has_deferred = self._is_running = False
+            self._has_deferred = False
             self._executor.updater = None
             self._clear()
             yield
@@ -219,12 +206,38 @@ class TieredState:
         )
 
     def close(self) -> None:
-        interrupted = Error("Its engine was closed during a call.") if self._is_running else None
-        self._process_group.leave(self._runtime.failure or interrupted)
+        """Frees everything. A step that was interrupted, and so is still running, is given up."""
+        if self.is_running:
+            self._runtime.fail(interrupted := Error("Its engine was closed during a call."))
+            self._process_group.leave(interrupted)
+        self.shield.close(self._close)
+
+    def _close(self) -> None:
+        self.is_open = False
+        self._process_group.leave(self._runtime.failure)
         if self._executor.snapshot:
             self._executor.snapshot.close()
         self._runtime.close(is_alone=self._process_group.is_alone)
         self._clear()
+
+    def _prepare(self, plan: ExecutionPlan) -> None:
+        """Moves the slots to where `plan` needs them, and waits until all processes are ready."""
+        assert self.plan is not None
+        assert plan.work.layout is self.plan.work.layout
+        if plan is not self.plan:
+            self.finish()
+            if self._executor.snapshot and not self._leaves_in_place(plan):
+                self._executor.snapshot.wait()
+            try:
+                self._tiers.check_disk(plan.placement.tiers)
+            except Error as error:
+                self._process_group.leave(error)
+                raise
+            with self._fatal():
+                self._arrange(plan)
+        self._process_group.agree("to start")
+        with self._fatal():
+            self._tiers.bring_to_rest()
 
     @contextlib.contextmanager
     def _fatal(self) -> Iterator[None]:

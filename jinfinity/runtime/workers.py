@@ -30,6 +30,9 @@ _STUCK_SECONDS = 2
 class Runtime:
     """Runs schedules in the order given. After a failure it runs nothing, and every wait raises.
 
+    The main thread may call only `events` and `fail`. They take the lock directly, because an
+    interrupt can leak it through a `Condition`.
+
     Attributes:
         moved: Bytes moved by each lane.
         peak_device_bytes: The most in registers and scratch, inputs included, since it was reset.
@@ -40,7 +43,8 @@ class Runtime:
         self._lanes: dict[Lane, int] = dict.fromkeys(get_args(Lane), 1)
         self._lanes["read"] = self._lanes["write"] = _THREADS_A_DISK * disks
         self._executor = executor
-        self._changed = threading.Condition()
+        self._lock = threading.RLock()
+        self._changed = threading.Condition(self._lock)
         self._events: deque[Event] = deque(maxlen=_EVENTS_KEPT)
         self.moved: Counter[Lane] = Counter()
         self.peak_device_bytes = self.peak_pool_bytes = 0
@@ -99,12 +103,12 @@ class Runtime:
         self._board = Scoreboard()
 
     def events(self) -> tuple[Event, ...]:
-        with self._changed:
+        with self._lock:
             return tuple(self._events)
 
     def fail(self, error: BaseException) -> None:
         """Stops as if an action had raised this."""
-        with self._changed:
+        with self._lock:
             self.failure = self.failure or error
             self._changed.notify_all()
 
