@@ -14,9 +14,10 @@ import jax
 import numpy as np
 
 from jinfinity.core import compat
-from jinfinity.core.boxes import Box, intersect, slices, volume, within
-from jinfinity.distributed.sharding import ShardedShape, box_of
+from jinfinity.core.boxes import Box, blocks, intersect, slices, view_of, volume, within
+from jinfinity.distributed.sharding import ShardedShape, box_of, on_mesh
 from jinfinity.memory.host import hide_from_forks
+from jinfinity.memory.slots import FILE_BYTES
 
 _Tree = TypeVar("_Tree")
 _sharding_on = functools.cache(jax.sharding.make_single_device_sharding)
@@ -139,9 +140,24 @@ def _on_host(shard: jax.Array, box: Box) -> np.ndarray:
         return np.asarray(_pinned(shard[slices(box)]))
 
 
+def write(arrays: list[jax.Array], index: int, box: Box, values: np.ndarray) -> None:
+    """Sets a box in this process's shards of `arrays[index]`, in place and with no collective."""
+    shape, dtype, sharding = arrays[index].shape, arrays[index].dtype, arrays[index].sharding
+    held = [(box_of(x.index, shape), x.device) for x in arrays[index].addressable_shards]
+    shards = [x.data for x in arrays[index].addressable_shards]
+    with on_mesh(None):
+        for position, (outer, device) in enumerate(held):
+            common = intersect(outer, box)
+            for block in () if common is None else blocks(common, FILE_BYTES // dtype.itemsize):
+                corner = np.array([start for start, _ in within(block, outer)], np.int32)
+                sent = send([view_of(values, block, box).astype(dtype), corner], [device] * 2)
+                shards[position] = _updated(shards[position], *sent).block_until_ready()
+    arrays[index] = jax.make_array_from_single_device_arrays(shape, sharding, shards)
+
+
 @functools.partial(jax.jit, donate_argnums=0)
-def updated(array: jax.Array, values: np.ndarray, corner: list[int]) -> jax.Array:
-    return jax.lax.dynamic_update_slice(array, jax.numpy.asarray(values, array.dtype), corner)
+def _updated(array: jax.Array, values: jax.Array, corner: jax.Array) -> jax.Array:
+    return jax.lax.dynamic_update_slice(array, values, list(corner))
 
 
 def converted(array: jax.Array, sharded: ShardedShape) -> jax.Array:

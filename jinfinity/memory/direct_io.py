@@ -91,15 +91,51 @@ def read_box(
         stored: The array's shape and dtype.
     """
     shape, dtype = stored
+    for block, wanted in _row_blocks(shape, box, block_bytes // dtype.itemsize):
+        first, stop = _span(block, strides(shape, dtype), dtype)
+        values = read_bytes(first, stop - first).view(dtype).reshape(boxes.extents(block))
+        boxes.view_of(into, wanted, box)[...] = boxes.view_of(values, wanted, block)
+
+
+def runs(
+    stored: tuple[boxes.Shape, np.dtype], box: boxes.Box, block_bytes: int
+) -> Iterator[tuple[boxes.Box, int, int]]:
+    """Cuts a box of a row-major array into parts that have an element in every page they span.
+
+    Yields each part, with the offsets at which its bytes start and stop.
+    """
+    shape, dtype = stored
+    steps = strides(shape, dtype)
+    for _, wanted in _row_blocks(shape, box, block_bytes // dtype.itemsize):
+        elements = boxes.volume(wanted)
+        for axis in range(len(shape)):
+            first, stop = _span(wanted[axis + 1 :], steps[axis + 1 :], dtype)
+            if boxes.extents(wanted)[axis] > 1 and steps[axis] - (stop - first) >= PAGE:
+                elements = boxes.volume(wanted[axis + 1 :])
+        for part in boxes.blocks(wanted, elements):
+            yield part, *_span(part, steps, dtype)
+
+
+def strides(shape: boxes.Shape, dtype: np.dtype) -> list[int]:
+    """The bytes between neighbours on each axis of a row-major array."""
+    return [math.prod(shape[axis + 1 :]) * dtype.itemsize for axis in range(len(shape))]
+
+
+def _row_blocks(
+    shape: boxes.Shape, box: boxes.Box, elements: int
+) -> Iterator[tuple[boxes.Box, boxes.Box]]:
+    """Covers a box with contiguous blocks. Yields each one with its part of the box."""
     # Whole rows are contiguous in the file: one long read is faster than one for each row.
-    rows = (*box[:1], *boxes.whole(shape[1:]))
-    for block in boxes.blocks(rows, block_bytes // dtype.itemsize):
+    for block in boxes.blocks((*box[:1], *boxes.whole(shape[1:])), elements):
         if (wanted := boxes.intersect(block, box)) is not None:
-            first = sum(start * math.prod(shape[i + 1 :]) for i, (start, _) in enumerate(block))
-            data = read_bytes(first * dtype.itemsize, boxes.volume(block) * dtype.itemsize)
-            values = data.view(dtype).reshape(boxes.extents(block))
-            part = values[boxes.slices(boxes.within(wanted, block))]
-            into[boxes.slices(boxes.within(wanted, box))] = part
+            yield block, wanted
+
+
+def _span(box: boxes.Box, steps: list[int], dtype: np.dtype) -> tuple[int, int]:
+    """The offsets at which a box's first element starts and its last one stops."""
+    first = sum(start * step for (start, _), step in zip(box, steps, strict=True))
+    last = sum((stop - 1) * step for (_, stop), step in zip(box, steps, strict=True))
+    return first, last + dtype.itemsize
 
 
 def open_for_reading(path: Path, *, is_direct: bool) -> int:
@@ -111,9 +147,9 @@ def open_for_reading(path: Path, *, is_direct: bool) -> int:
 
 
 @contextlib.contextmanager
-def open_direct(path: Path, *, writes: bool) -> Iterator[int]:
-    """Opens a file for direct I/O or fails. To write, it is created if it is missing."""
-    file = os.open(path, (os.O_WRONLY | os.O_CREAT if writes else os.O_RDONLY) | _O_DIRECT, 0o600)
+def opened(path: Path, flags: int, *, is_direct: bool = True) -> Iterator[int]:
+    """Opens a file with `os.open`'s flags. It fails if direct I/O is asked for and refused."""
+    file = os.open(path, flags | (_O_DIRECT if is_direct else 0), 0o600)
     try:
         yield file
     finally:
@@ -124,7 +160,7 @@ def allows_direct(directory: Path) -> bool:
     """Whether the file system of a private directory accepts a direct write."""
     probe = directory / "probe"
     try:
-        with open_direct(probe, writes=True) as file:
+        with opened(probe, os.O_WRONLY | os.O_CREAT) as file:
             os.pwritev(file, [allocate(PAGE).data], 0)
     except OSError as error:
         return bool(_O_DIRECT) and error.errno not in (errno.EINVAL, errno.EOPNOTSUPP)

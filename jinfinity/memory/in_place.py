@@ -37,6 +37,9 @@ class InPlaceStore:
     def write(self, slot: Slot, memory: np.ndarray) -> None:
         """Does nothing. A slot that comes back from another tier still equals its sources."""
 
+    def write_box(self, slot: Slot, entry: Entry, shard: int, box: Box, values: np.ndarray) -> None:
+        raise NotImplementedError("the sources belong to the user")
+
     def remove(self, slot: Slot) -> None:
         """Does nothing, since the sources belong to the user."""
 

@@ -1,8 +1,9 @@
 """The store of swap files in `nvme_dir`. Each slot is an uncompressed zarr v3 array of bytes.
 
-TensorStore creates the arrays and can do all reads and writes. The direct path reads and overwrites
-the same chunk files with O_DIRECT, which skips the page cache and every copy. With several
-directories the files are striped over them, and each directory has an array with only its files.
+TensorStore creates the arrays and can read and write whole files. The direct path reads and
+overwrites the same chunk files with O_DIRECT, which skips the page cache and every copy. A box is
+always moved by its pages, since TensorStore would move whole files. With several directories the
+files are striped over them, and each directory has an array with only its files.
 """
 
 import contextlib
@@ -18,13 +19,15 @@ from typing import Literal, NamedTuple
 import numpy as np
 import tensorstore as ts
 
-from jinfinity.core.boxes import Box, within
+from jinfinity.core.boxes import Box, extents, view_of, within
 from jinfinity.core.errors import Error, as_error
 from jinfinity.core.zarr import zarr_spec
 from jinfinity.memory import direct_io
 from jinfinity.memory.host import allocate
 from jinfinity.memory.slots import FILE_BYTES, PAGE, Entry, Slot, round_up
 from jinfinity.memory.swap import SwapDirectory
+
+_Verb = Literal["read", "write"]
 
 
 class _Stripe(NamedTuple):
@@ -85,10 +88,8 @@ class Nvme:
         sharded = entry.sharded
 
         def read_bytes(offset: int, nbytes: int) -> np.ndarray:
-            page, skip = divmod(entry.offset + shard * entry.size(sharded.shard) + offset, PAGE)
-            memory = allocate(round_up(skip + nbytes, PAGE))
-            for part in _by_file(slot, memory, page * PAGE):
-                self._move("read", slot, *part)
+            start, skip, memory = _pages(entry, shard, offset, nbytes)
+            self._move_pages("read", slot, memory, start)
             return memory[skip : skip + nbytes]
 
         box = within(box, sharded.pieces[shard])
@@ -96,6 +97,21 @@ class Nvme:
 
     def write(self, slot: Slot, memory: np.ndarray) -> None:
         self._threads.run(functools.partial(self._move, "write", slot), _by_file(slot, memory))
+
+    def write_box(self, slot: Slot, entry: Entry, shard: int, box: Box, values: np.ndarray) -> None:
+        stored = (entry.sharded.shard, entry.dtype)
+        box = within(box, entry.sharded.pieces[shard])
+        for run, first, stop in direct_io.runs(stored, box, FILE_BYTES):
+            start, skip, memory = _pages(entry, shard, first, stop - first)
+            if stop - first > entry.size(extents(run)):
+                self._move_pages("read", slot, memory, start)
+            else:
+                # Only the first page and the last hold bytes that stay.
+                for edge in {0, len(memory) - PAGE}:
+                    self._move_pages("read", slot, memory[edge : edge + PAGE], start + edge)
+            target = np.ndarray(extents(run), entry.dtype, memory, skip, direct_io.strides(*stored))
+            target[...] = view_of(values, run, box)
+            self._move_pages("write", slot, memory, start)
 
     def close(self) -> None:
         self._threads.close()
@@ -132,25 +148,41 @@ class Nvme:
     def _stripe(self, slot: Slot, file: int) -> _Stripe:
         return self._stripes[slot][file % len(self._nvme_dirs)]
 
-    def _move(
-        self, verb: Literal["read", "write"], slot: Slot, memory: np.ndarray, start: int
-    ) -> None:
-        """Reads or writes the slot's bytes from `start` on, which must lie within one file."""
-        index, offset = divmod(start, slot.nbytes // slot.files)
-        stripe = self._stripe(slot, index)
-        span = slice(start, start + len(memory))
+    def _move(self, verb: _Verb, slot: Slot, memory: np.ndarray, start: int) -> None:
+        """Reads or writes the whole file that holds the slot's bytes from `start` on."""
+        if self.is_direct:
+            self._move_pages(verb, slot, memory, start, os.O_CREAT)
+            return
+        stripe = self._stripe(slot, start // len(memory))
         with _explained(f"{verb} {slot}", self._nvme_dirs[stripe.disk]):
-            if self.is_direct:
-                path = stripe.path / f"c.{index}"
-                move = os.preadv if verb == "read" else os.pwritev
-                with direct_io.open_direct(path, writes=verb == "write") as file:
-                    if not direct_io.transfer(move, file, memory, offset):
-                        raise OSError(errno.EIO, f"its file {path.name} is cut short")
-            elif verb == "read":
-                memory[:] = stripe.array[span].read().result()
+            region = stripe.array[start : start + len(memory)]
+            if verb == "read":
+                memory[:] = region.read().result()
             else:
-                region = stripe.array[span]
                 region.write(memory, can_reference_source_data_indefinitely=True).result()
+
+    def _move_pages(
+        self, verb: _Verb, slot: Slot, memory: np.ndarray, start: int, write_flags: int = 0
+    ) -> None:
+        """Reads or writes the slot's bytes from `start` on, which are whole pages."""
+        move = os.preadv if verb == "read" else os.pwritev
+        flags = os.O_RDONLY if verb == "read" else os.O_WRONLY | write_flags
+        for part, first in _by_file(slot, memory, start):
+            index, offset = divmod(first, slot.nbytes // slot.files)
+            stripe = self._stripe(slot, index)
+            path = stripe.path / f"c.{index}"
+            with (
+                _explained(f"{verb} {slot}", self._nvme_dirs[stripe.disk]),
+                direct_io.opened(path, flags, is_direct=self.is_direct) as file,
+            ):
+                if not direct_io.transfer(move, file, part, offset):
+                    raise OSError(errno.EIO, f"its file {path.name} is cut short")
+
+
+def _pages(entry: Entry, shard: int, offset: int, nbytes: int) -> tuple[int, int, np.ndarray]:
+    """The pages around bytes of a shard: their start in the slot, the bytes to skip, a buffer."""
+    page, skip = divmod(entry.offset + shard * entry.size(entry.sharded.shard) + offset, PAGE)
+    return page * PAGE, skip, allocate(round_up(skip + nbytes, PAGE))
 
 
 def _explained(attempt: str, nvme_dir: Path) -> contextlib.AbstractContextManager[None]:

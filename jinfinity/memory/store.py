@@ -40,6 +40,9 @@ class SlotStore(Protocol):
     def write(self, slot: Slot, memory: np.ndarray) -> None:
         """Replaces the whole slot. When it returns, `memory` may be reused."""
 
+    def write_box(self, slot: Slot, entry: Entry, shard: int, box: Box, values: np.ndarray) -> None:
+        """Sets a box of one entry, given as for `read_box`, converting `values` to its dtype."""
+
     def remove(self, slot: Slot) -> None:
         """Frees a slot's room. The slot may be created again."""
 

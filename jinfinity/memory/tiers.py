@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from jinfinity.config import Tier
-from jinfinity.core.boxes import Box, intersect, slices, view_of, volume
+from jinfinity.core.boxes import Box, intersect, view_of, volume
 from jinfinity.core.errors import Error
 from jinfinity.memory import device
 from jinfinity.memory.host import allocate
@@ -131,12 +131,27 @@ class Tiers:
         return count
 
     def write(self, slot: Slot, index: int, box: Box, values: np.ndarray) -> None:
-        """Sets a box of an entry, on one device or the host."""
-        arrays = self.arrays[slot]
-        if self.tiers[slot] == "device":
-            arrays[index] = device.updated(arrays[index], values, [start for start, _ in box])
-        else:
-            arrays[index][slices(box)] = values
+        """Sets what this process has of a box of one entry, counted from the entry's corner.
+
+        The slot must have its contents, so wait for a snapshot that has yet to read it: `take`
+        would leave it with none. A device may hold replicas, so `values` is the whole box.
+        """
+        tier, entry = self.tiers[slot], slot.entries[index]
+        assert not self.store(slot).is_prefilled, "the store would undo the write"
+        # A weight too large for float16 becomes infinite, as it does in JAX.
+        with np.errstate(over="ignore"):
+            if tier == "device":
+                device.write(self.arrays[slot], index, box, values)
+                return
+            for position, piece in enumerate(entry.sharded.pieces):
+                if (common := intersect(piece, box)) is None:
+                    continue
+                part = view_of(values, common, box)
+                if tier == "host":
+                    shard = entry.sharded.shards(self.arrays[slot][index])[position]
+                    view_of(shard, common, piece)[...] = part
+                else:
+                    self.store(slot).write_box(slot, entry, position, common, part)
 
     def download(self, slot: Slot, arrays: Sequence[Any], views: Sequence[np.ndarray]) -> None:
         """Copies a slot's device `arrays` into its host `views`, with zeros as padding."""
