@@ -10,11 +10,20 @@ import jax
 import numpy as np
 
 from jinfinity.compiler.tracing import abstract
+from jinfinity.core.boxes import LazyArray
 from jinfinity.core.errors import Error
 
 _Abstract = jax.ShapeDtypeStruct
 # These become part of a plan, so they must not be able to change behind its back.
 _STATIC = (bool, str, bytes, enum.Enum, np.dtype, type, FunctionType)
+_IN_MEMORY = (np.ndarray, np.generic, jax.Array)
+
+
+@dataclass(frozen=True)
+class _Streamed:
+    """Marks an argument's lazy array that is streamed like a frozen weight."""
+
+    array: LazyArray
 
 
 @dataclass(frozen=True)
@@ -22,22 +31,38 @@ class Arguments:
     """A call's arguments. Arrays and numbers are traced, and flags and strings are static.
 
     Attributes:
-        arrays: The traced leaves, whose shapes and dtypes are in `types`.
+        arrays: The traced leaves that go to the device whole. `types` has their shapes and dtypes.
+        streamed: The traced leaves that are streamed.
         signature: A key that is equal for calls that can share a plan.
-        rebuild: Makes the original pytree around other values for the traced leaves.
+        rebuild: Makes the original pytree around other values for `streamed` and `arrays`.
     """
 
     arrays: list[Any]
     types: list[_Abstract]
+    streamed: list[LazyArray]
     signature: Hashable
-    rebuild: Callable[[Sequence[Any]], Any]
+    rebuild: Callable[[Sequence[Any], Sequence[Any]], Any]
+
+
+def marked(tree: Any, streams: Callable[[Any], bool] = lambda _: True) -> Any:
+    """`tree`, marked so that `arguments` streams each lazy array that `streams` accepts."""
+
+    def mark(leaf: Any) -> Any:
+        is_array = all(hasattr(leaf, name) for name in ("shape", "dtype", "__getitem__"))
+        is_lazy = isinstance(leaf, np.memmap) or not isinstance(leaf, _IN_MEMORY)
+        return _Streamed(leaf) if is_array and is_lazy and streams(leaf) else leaf
+
+    return jax.tree.map(mark, tree)
 
 
 def arguments(args: tuple[Any, ...]) -> Arguments:
     leaves, tree = jax.tree.flatten(args)
-    static = {}
+    static, streamed = {}, {}
     arrays, types = [], []
     for index, leaf in enumerate(leaves):
+        if isinstance(leaf, _Streamed):
+            streamed[index] = leaf.array
+            continue
         if hasattr(leaf, "dtype") and hasattr(leaf, "shape"):
             like = abstract(leaf)
             is_weak = getattr(leaf, "weak_type", False)
@@ -55,10 +80,13 @@ def arguments(args: tuple[Any, ...]) -> Arguments:
         is_ready = isinstance(leaf, jax.Array | _Abstract)
         arrays.append(leaf if is_ready else np.asarray(leaf, types[-1].dtype))
     count = len(leaves)
+    likes = {index: abstract(leaf) for index, leaf in streamed.items()}
 
-    def rebuild(values: Sequence[Any]) -> Any:
-        traced = iter(values)
-        joined = [static[i] if i in static else next(traced) for i in range(count)]
-        return jax.tree.unflatten(tree, joined)
+    def rebuild(frozen: Sequence[Any], values: Sequence[Any]) -> Any:
+        known, traced = static | dict(zip(likes, frozen, strict=True)), iter(values)
+        return jax.tree.unflatten(
+            tree, [known[i] if i in known else next(traced) for i in range(count)]
+        )
 
-    return Arguments(arrays, types, (tree, tuple(types), tuple(static.items())), rebuild)
+    signature = tree, tuple(types), tuple(static.items()), tuple(likes.items())
+    return Arguments(arrays, types, list(streamed.values()), signature, rebuild)

@@ -7,7 +7,7 @@ import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 import numpy as np
@@ -19,30 +19,30 @@ from jinfinity.compiler.executables import ExecutableCache
 from jinfinity.compiler.lazy_init import InitBudget
 from jinfinity.compiler.tracing import user_errors
 from jinfinity.config import Config, check_config
-from jinfinity.core.boxes import LazyArray
+from jinfinity.core.boxes import LazyArray, whole
 from jinfinity.core.errors import Error
 from jinfinity.core.interrupts import wait_for_abandoned
 from jinfinity.distributed.process_group import ProcessGroup
 from jinfinity.distributed.sharding import DeviceMesh, on_mesh
-from jinfinity.engine import batches
+from jinfinity.engine import batches, modules
 from jinfinity.engine.arguments import arguments
 from jinfinity.engine.params import Weights
-from jinfinity.engine.requests import forward_request
+from jinfinity.engine.requests import TracedCall, forward_request
 from jinfinity.memory.budgets import Budgets, budgets
 from jinfinity.planning.chunks import StoragePolicy, TrainingSpec
 from jinfinity.planning.hardware import typical_of
 from jinfinity.planning.placement import ExecutionPlan
-from jinfinity.planning.search import PlanRequest, PlanSearch
+from jinfinity.planning.search import PlanSearch
 from jinfinity.runtime.state import TieredState
 
 _PLANS_KEPT = 32
 
 
 class PlannedCall(NamedTuple):
-    """A plan, the structure of its results, and the constants that the function closed over."""
+    """A plan, the trace that it is for, and the constants that the function closed over."""
 
     plan: ExecutionPlan
-    tree: PyTreeDef
+    traced: TracedCall
     constants: list[jax.Array | np.ndarray]
 
 
@@ -56,6 +56,8 @@ class StreamedModel:
     Attributes:
         sources: The lazy arrays from which the tiers are filled at the first call. The owner sets
             them, numbered as in `TieredState`.
+        variables: The modules' variables that are passed to each call, by leaf, because steps
+            change them or make keys from them. One is None while the tiers have its value.
         room: The device memory in which initializers may run.
     """
 
@@ -73,6 +75,7 @@ class StreamedModel:
         self.process_group = ProcessGroup(device_mesh.processes)
         self.sources: dict[int, LazyArray] = {}
         self.calls: OrderedDict[Hashable, PlannedCall] = OrderedDict()
+        self.variables: dict[int, jax.Array | None] = {}
         self._owner = owner
         self._storage = storage
         self._executables = ExecutableCache(device_mesh)
@@ -107,6 +110,7 @@ class StreamedModel:
         self.state.close()
         self._finalizer.detach()
         self.calls.clear()
+        self.variables.clear()
         self.forget_sources()
 
     def forget_sources(self) -> None:
@@ -127,14 +131,15 @@ class StreamedModel:
                 # Any plan so far is on a layout whose creation failed.
                 self.calls.clear()
 
-            def request() -> tuple[PlanRequest, PyTreeDef]:
-                wanted, tree = forward_request(fn, self.weights, traced, shardings)
+            def request() -> TracedCall:
+                call = forward_request(fn, self.weights, traced, shardings, self.variables)
+                wanted = replace(call.request, storage=self._storage)
                 if held:
                     wanted = replace(wanted, layout=held.work.layout, placement=held.placement)
-                return replace(wanted, storage=self._storage), tree
+                return replace(call, request=wanted)
 
             call = self.planned((fn, traced.signature), request, None)
-            inputs = self.inputs_of(call, traced.arrays)
+            inputs = self.inputs_of(call, [*traced.arrays, *self.variables_of(call)])
 
             def run() -> list[jax.Array]:
                 if held is None:
@@ -142,7 +147,7 @@ class StreamedModel:
                 return self.state.run(call.plan, inputs)
 
             results = self.state.shield.run(run)
-            return call.tree.unflatten(batches.on_callers_mesh(results, self.device_mesh))
+            return call.traced.tree.unflatten(batches.on_callers_mesh(results, self.device_mesh))
 
     def announce(self, call: str, args: tuple[Any, ...], weights: ArrayLike | None = None) -> None:
         """Raises on every process unless all are about to make the same call."""
@@ -153,27 +158,52 @@ class StreamedModel:
     def planned(
         self,
         key: Hashable,
-        request: Callable[[], tuple[PlanRequest, PyTreeDef]],
+        request: Callable[[], TracedCall],
         training: TrainingSpec | None,
     ) -> PlannedCall:
         """The cached plan for `key`. `request` traces the function, so it runs only on a miss."""
         if not is_hashable(key):
             key = object()
         if key not in self.calls:
-            wanted, tree = request()
+            traced = request()
             with user_errors("Differentiating or compiling the function"):
                 hardware = typical_of(self.device_mesh.local)
-                search = PlanSearch(wanted, self.config, self._executables, hardware)
+                search = PlanSearch(traced.request, self.config, self._executables, hardware)
                 plan = search.fit(self.budgets, training)
             if not self.process_group.is_alone:
                 self.process_group.agree(f"the plan {plan.fingerprint()}")
             known = plan.work.program.constants()
             constants = [x.constant if x.is_key else np.asarray(x.constant, x.dtype) for x in known]
-            self.calls[key] = PlannedCall(plan, tree, constants)
+            if not self.variables.keys() >= set(traced.variables):
+                # The other plans would read the new ones from the tiers.
+                self.calls.clear()
+                self.variables = dict.fromkeys(traced.variables) | self.variables
+            self.calls[key] = PlannedCall(plan, traced, constants)
             if len(self.calls) > _PLANS_KEPT:
                 self.calls.popitem(last=False)
         self.calls.move_to_end(key)
         return self.calls[key]
+
+    def adopt_attributes(self, tree: PyTreeDef) -> None:
+        """Takes over the modules' static attributes from `tree`, such as those that `eval` sets."""
+        if tree != self.weights.tree and modules.differ_only_in_attributes(tree, self.weights.tree):
+            self.calls.clear()
+            self.weights.tree = tree
+
+    def variables_of(self, call: PlannedCall) -> list[jax.Array]:
+        """The current values of the variables that a call takes, replicated on the devices."""
+        missing = [leaf for leaf in call.traced.variables if self.variables[leaf] is None]
+        if missing:
+            values = self.state.shield.run(lambda: list(map(self._whole_leaf, missing)))
+            placed = batches.to_devices(values, [self.device_mesh.sharding()] * len(values))
+            self.variables |= dict(zip(missing, placed, strict=True))
+        return [cast(jax.Array, self.variables[leaf]) for leaf in call.traced.variables]
+
+    def _whole_leaf(self, leaf: int) -> np.ndarray:
+        like = self.weights.masters[leaf]
+        if self.sources:
+            return np.array(self.sources[leaf][...], like.dtype)
+        return self.state.gather(leaf, whole(like.shape), like.dtype)
 
     def inputs_of(self, call: PlannedCall, arrays: Sequence[Any]) -> list[jax.Array]:
         """Puts a call's arguments and constants on the devices, sharded as its program expects."""

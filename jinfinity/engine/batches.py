@@ -2,7 +2,7 @@
 
 import functools
 import zlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -16,6 +16,7 @@ from jinfinity.config import Config
 from jinfinity.core.errors import Error
 from jinfinity.distributed.sharding import DATA, DeviceMesh, ShardedShape
 from jinfinity.engine.arguments import Arguments, arguments
+from jinfinity.engine.random_keys import folded
 
 
 class MicroBatches:
@@ -27,8 +28,8 @@ class MicroBatches:
 
     Attributes:
         first: The arguments of the first micro-batch, whose shapes all the others have too.
-        shared: For each of its arrays, whether every micro-batch gets the same one.
-        shardings: The sharding of each input of the step's program.
+        in_batch: How many of its arrays are rows of the batch. They come first.
+        shares: How much each micro-batch counts. They sum to 1.
     """
 
     def __init__(
@@ -40,35 +41,43 @@ class MicroBatches:
         weights: ArrayLike | None = None,
         loss_scale: float = 1,
     ) -> None:
-        count = config.micro_batches
+        self.count = count = config.micro_batches
         self.has_loss_scale = config.compute_dtype == "float16"
         rest = (*rest, np.float32(loss_scale)) if self.has_loss_scale else rest
-        self._shares = _shares(weights, count)
-        batch = global_batch(batch, device_mesh)
-        _check_divisible(batch, count, device_mesh.data_size)
-        self._all = [arguments(_part(batch, rest, i, count)) for i in range(count)]
-        self.first: Arguments = self._all[0]
-        own = len(arguments((batch,)).arrays)
-        self.shared = [i >= own and not _is_key(x) for i, x in enumerate(self.first.arrays)]
-        self.shardings = input_shardings(self.first, own, device_mesh)
-        if count > 1:
-            self.shardings = [*self.shardings, device_mesh.sharding()] * count
+        self.shares = _shares(weights, count)
+        self._batch = global_batch(batch, device_mesh)
+        _check_divisible(self._batch, count, device_mesh.data_size)
+        part = _part(self._batch, 0, count)
+        self.first = arguments((part, *rest))
+        self.in_batch = len(arguments((part,)).arrays)
 
-    def inputs(self) -> list[Any]:
-        """The arrays to pass to the step's program."""
-        if len(self._all) == 1:
-            return self.first.arrays
-        pairs = zip(self._all, self._shares, strict=True)
-        return [x for args, share in pairs for x in (*args.arrays, share)]
+    def inputs(self, variables: Sequence[jax.Array], keys: Mapping[int, Any]) -> list[Any]:
+        """The arrays to pass to the step's program.
+
+        Args:
+            variables: Further arrays, which follow each micro-batch's arguments.
+            keys: The dtype of the random keys at each position that has some.
+        """
+        arrays = [*self.first.arrays, *variables]
+        if self.count == 1:
+            return arrays
+        given = [arrays[position] for position in keys]
+        inputs = []
+        for index, own in enumerate(folded(given, tuple(keys.values()), self.count)):
+            if index:
+                arrays[: self.in_batch] = arguments((_part(self._batch, index, self.count),)).arrays
+            for position, key in zip(keys, own, strict=True):
+                arrays[position] = key
+            inputs += [*arrays, self.shares[index]]
+        return inputs
 
     def join(self, outputs: Sequence[jax.Array]) -> list[jax.Array]:
-        """Averages the micro-batches' losses by their weights, and stacks their aux outputs."""
-        count = len(self._all)
-        if count == 1:
+        """Averages the micro-batches' losses by their weights, and stacks their other outputs."""
+        if self.count == 1:
             return list(outputs)
-        width = len(outputs) // count
+        width = len(outputs) // self.count
         losses, *aux = (jnp.stack(outputs[i::width]) for i in range(width))
-        mean = jnp.where(self._shares > 0, self._shares * losses.astype(np.float32), 0).sum()
+        mean = jnp.where(self.shares > 0, self.shares * losses.astype(np.float32), 0).sum()
         return [mean.astype(losses.dtype), *aux]
 
 
@@ -104,7 +113,8 @@ def global_batch(batch: Any, device_mesh: DeviceMesh) -> Any:
 
 def described(args: tuple[Any, ...]) -> str:
     """Text that all processes must agree on: the shapes, and a checksum of an unsharded batch."""
-    types = [f"{x.dtype}{list(x.shape)}" for x in arguments(args).types]
+    traced = arguments(args)
+    types = [f"{x.dtype}{list(x.shape)}" for x in (*traced.types, *map(abstract, traced.streamed))]
     for index, array in enumerate(arguments(args[:1]).arrays):
         if isinstance(array, jax.Array) and array.is_fully_addressable and not _is_key(array):
             types[index] += f" with checksum {zlib.crc32(np.asarray(array).tobytes()):x}"
@@ -148,9 +158,9 @@ def _is_key(leaf: Any) -> bool:
     return isinstance(leaf, jax.Array) and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
 
 
-def _part(batch: Any, rest: tuple[Any, ...], index: int, count: int) -> tuple[Any, ...]:
+def _part(batch: Any, index: int, count: int) -> Any:
     if count == 1:
-        return batch, *rest
+        return batch
 
     def rows(leaf: Any) -> Any:
         size = leaf.shape[0] // count
@@ -160,13 +170,7 @@ def _part(batch: Any, rest: tuple[Any, ...], index: int, count: int) -> tuple[An
             return _rows(leaf, index * size, size, leaf.sharding)
         return leaf[index * size : (index + 1) * size]
 
-    def folded(leaf: Any) -> Any:
-        if not _is_key(leaf):
-            return leaf
-        keys = jax.vmap(lambda key: jax.random.fold_in(key, index))(leaf.reshape(-1))
-        return keys.reshape(leaf.shape)
-
-    return jax.tree.map(rows, batch), *jax.tree.map(folded, rest)
+    return jax.tree.map(rows, batch)
 
 
 @functools.partial(jax.jit, static_argnums=(2, 3))

@@ -49,13 +49,14 @@ class CheckpointItems:
         loose: Mapping[int, LazyArray],
         stored: tuple[Snapshot, Mapping[Slot, list[int]]] | None = None,
     ) -> Contents:
-        """What to save: the `loose` arrays, which are in no tier, and the `stored` slots."""
+        """What to save: the `loose` arrays, and all others that are in the `stored` slots."""
         snapshot, numbers = stored or (None, {})
         sharded_shapes = {number: self._sharded(number, array) for number, array in loose.items()}
         units = {number: sharded.shard for number, sharded in sharded_shapes.items()}
         for slot in numbers:
             for number, entry in zip(numbers[slot], slot.entries, strict=True):
-                units[number] = max(entry.sharded.shard, units.get(number, ()), key=math.prod)
+                if number not in loose:
+                    units[number] = max(entry.sharded.shard, units.get(number, ()), key=math.prod)
         specs = {
             number: ArraySpec(like.shape, like.dtype, units.get(number, like.shape))
             for number, like in (self._likes | self._delayed).items()
@@ -68,9 +69,11 @@ class CheckpointItems:
                     put(specs[number], box, _slicer(array))
             for slot in snapshot.slots if snapshot else ():
                 assert snapshot is not None
-                for index, entry in enumerate(slot.entries):
-                    for box in _own(entry.sharded, entry.window.box):
-                        put(specs[numbers[slot][index]], box, _reader(snapshot, slot, index))
+                for index, (number, entry) in enumerate(
+                    zip(numbers[slot], slot.entries, strict=True)
+                ):
+                    for box in () if number in loose else _own(entry.sharded, entry.window.box):
+                        put(specs[number], box, _reader(snapshot, slot, index))
                 snapshot.release(slot)
 
         items = {name: trees.flatten(tree) for name, tree in self._trees(specs).items()}
@@ -110,11 +113,13 @@ class CheckpointItems:
         count, tree = self._count, self._weights.tree
         state = [leaves[number] for number in range(count, len(self._likes))]
         items = {
-            "params": tree.unflatten([leaves[leaf] for leaf in range(count)]),
+            "params": jax.tree.unflatten(tree, [leaves[leaf] for leaf in range(count)]),
             "opt_state": self._optimizer.state_tree.unflatten(state),
         }
         if min(leaves, default=0) < 0:
-            items[_PREVIOUS] = tree.unflatten([leaves.get(previous(x)) for x in range(count)])
+            items[_PREVIOUS] = jax.tree.unflatten(
+                tree, [leaves.get(previous(x)) for x in range(count)]
+            )
         return items
 
     def _sharded(self, number: int, array: LazyArray) -> ShardedShape:

@@ -7,33 +7,29 @@ from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
-from jax.experimental.multihost_utils import process_allgather
-from jax.tree_util import PyTreeDef
-from numpy.typing import ArrayLike, DTypeLike
+from numpy.typing import ArrayLike
 
 from jinfinity.checkpoint.fetching import Fetched
 from jinfinity.checkpoint.folders import PathLike, as_path
 from jinfinity.checkpoint.loading import open_checkpoint
 from jinfinity.checkpoint.saving import Checkpointer, Contents, Saving, as_json
-from jinfinity.compiler.graph import Value
 from jinfinity.compiler.lazy_init import lazy_outputs
 from jinfinity.config import Config
-from jinfinity.core.boxes import Box, LazyArray, extents, slices
-from jinfinity.core.errors import Error
+from jinfinity.core.boxes import LazyArray
 from jinfinity.core.interrupts import wait_for_abandoned
 from jinfinity.core.platforms import check_cpu_backend
 from jinfinity.distributed.sharding import on_mesh
+from jinfinity.engine import modules
 from jinfinity.engine.base import StreamedModel
 from jinfinity.engine.batches import MicroBatches, on_callers_mesh
 from jinfinity.engine.checkpointing import CheckpointItems
 from jinfinity.engine.params import CallerArray, adopted_state
-from jinfinity.engine.requests import Loss, step_request, trace_training
+from jinfinity.engine.requests import Loss, TracedCall, step_request, trace_training
+from jinfinity.engine.state_arrays import StateArrays
+from jinfinity.engine.state_trees import StateTrees
 from jinfinity.optim.scaling import LossScale
 from jinfinity.planning.placement import ExecutionPlan
-from jinfinity.planning.search import PlanRequest
-from jinfinity.runtime.state import StateLeaf
 from jinfinity.runtime.stats import Stats
 from jinfinity.runtime.updater import Updater
 
@@ -119,8 +115,9 @@ class Engine:
         self._items = CheckpointItems(model.weights, self._training)
         self._checkpointer = Checkpointer(model.process_group)
         self._fetched: Fetched | None = None
-        self._updater: Updater | None = None
-        self._steps = self._restores = 0
+        self._arrays = StateArrays(model, self._optimizer)
+        self._trees = StateTrees(model, self._optimizer, self._arrays)
+        self._steps = 0
         self._extra: Any = None
         self._interrupted_save: tuple[object, Saving] | None = None
 
@@ -136,34 +133,36 @@ class Engine:
         Example:
             loss = engine.step({"x": x, "y": y}, jax.random.key(engine.step_count)).loss
         """
-        model, config = self._model, self._model.config
-        model.check_open()
-        self._state.check()
+        model, config, arrays = self._model, self._model.config, self._arrays
+        self._begin_call()
         model.announce(f"step {self._steps + 1}", (batch, *rest), weights)
         scale = self._loss_scale.value if self._loss_scale else 1
         batches = MicroBatches(batch, rest, config, model.device_mesh, weights, scale)
-        if self._updater is None:
+        if arrays.updater is None:
             # Plans made for `apply` so far are on a layout without optimizer state.
             model.calls.clear()
 
-        def request() -> tuple[PlanRequest, PyTreeDef]:
-            wanted, tree = step_request(self._loss, self._weights, batches)
-            held = self._state.plan if self._updater else None
-            return dataclasses.replace(wanted, layout=held.work.layout if held else None), tree
+        def request() -> TracedCall:
+            traced = step_request(self._loss, self._weights, batches, model.variables)
+            held = self._state.plan if arrays.updater else None
+            wanted = dataclasses.replace(traced.request, layout=held.work.layout if held else None)
+            return dataclasses.replace(traced, request=wanted)
 
         call = model.planned(batches.first.signature, request, self._training)
-        inputs = model.inputs_of(call, batches.inputs())
+        inputs = model.inputs_of(call, batches.inputs(model.variables_of(call), call.traced.keys))
 
         def run() -> tuple[list[jax.Array], Updater]:
-            self._updater = self._updater or self._create(call.plan)
+            updater = arrays.updater = arrays.updater or self._create(call.plan)
             is_stale = config.delayed_update and self._steps > config.delayed_update_after
             results = self._state.run(call.plan, inputs, is_stale=is_stale)
             self._steps += 1
-            return results, self._updater
+            arrays.outdate()
+            self._trees.forget()
+            return self._keep_variables(call.traced, batches, batches.join(results)), updater
 
         with jax.profiler.StepTraceAnnotation("step", step_num=self._steps + 1):
             results, updater = self._state.shield.run(run)
-        loss, aux = call.tree.unflatten(on_callers_mesh(batches.join(results), model.device_mesh))
+        loss, aux = call.traced.tree.unflatten(on_callers_mesh(results, model.device_mesh))
         norm = updater.gradient_norm
         return StepResult(loss, aux, None if norm is None else jnp.asarray(norm), updater.skipped)
 
@@ -177,6 +176,7 @@ class Engine:
         Example:
             logits = engine.apply(model.apply, tokens)
         """
+        self._begin_call()
         return self._model.apply(fn, args)
 
     @_off_mesh()
@@ -194,33 +194,28 @@ class Engine:
         Example:
             engine.save("checkpoints", wait=False, extra={"epoch": 3})
         """
-        self._model.check_open()
-        self._state.check()
+        self._begin_call()
         self._model.process_group.agree(f"to save step {self._steps}")
         notes = self._steps, self._loss_scale, as_json(extra)
-        wanted = directory, notes, self._restores
+        wanted = directory, notes, self._arrays.version
 
         def contents() -> Contents:
-            if self._updater is None:
-                return self._items.contents(*notes, self._model.sources)
-            stored = self._state.snapshot()
-            numbers = (len(self._weights.names) + index for index in self._optimizer.shared_state)
-            shared = dict(zip(numbers, self._updater.shared_state, strict=True))
-            return self._items.contents(*notes, shared, stored)
+            stored = self._state.snapshot() if self._arrays.updater else None
+            return self._items.contents(*notes, self._arrays.outside_tiers(), stored)
 
         def start() -> Saving:
             self._checkpointer.finish()
             earlier, saving = self._interrupted_save or (None, None)
             if not (saving and earlier == wanted and as_path(saving.result()).exists()):
                 # The caller may go on to change the sources, and reading them may need the device.
-                in_background = not wait and self._updater is not None
+                in_background = not wait and self._arrays.updater is not None
                 saving = self._checkpointer.start(directory, contents, in_background=in_background)
                 self._interrupted_save = wanted, saving
             return saving
 
         saving = self._state.shield.run(start)
         self._interrupted_save = None
-        if wait or self._updater is None:
+        if wait or self._arrays.updater is None:
             saving.result()
         return saving
 
@@ -257,10 +252,12 @@ class Engine:
             self._forget_sources()
             model.calls.clear()
             model.sources, self._fetched = sources, fetched
-            self._updater = None
+            model.variables = {}
+            self._arrays.updater = None
             self._steps, self._extra = checkpoint.step, notes.get("extra")
             self._loss_scale = self._loss_scale and LossScale(**notes.get("loss_scale") or {})
-            self._restores += 1
+            self._arrays.outdate()
+            self._trees.forget()
 
         self._state.shield.run(reset)
         return self._steps
@@ -273,15 +270,31 @@ class Engine:
 
     @property
     def params(self) -> Any:
-        """The weights, as lazy arrays that are valid until the next step."""
-        return self._params(gathers=False)
+        """The weights, as lazy arrays that are valid until the next step.
+
+        To change them, assign a whole tree, or replace leaves in the one that this returns.
+
+        Example:
+            engine.params["head"]["bias"] = np.zeros(10)
+        """
+        return self._trees.get("params")
+
+    @params.setter
+    def params(self, tree: Any) -> None:
+        self._trees.set("params", tree)
 
     @property
     def opt_state(self) -> Any:
-        """The optimizer's state, as lazy arrays that are valid until the next step."""
-        likes = enumerate(self._optimizer.init.outputs, len(self._weights.names))
-        leaves = self._optimizer.keys.wrap(self._leaf(*like) for like in likes)
-        return jax.tree.unflatten(self._optimizer.state_tree, leaves)
+        """The optimizer's state, which is read and changed as `params` is.
+
+        Example:
+            engine.opt_state.hyperparams["learning_rate"] = 1e-4
+        """
+        return self._trees.get("opt_state")
+
+    @opt_state.setter
+    def opt_state(self, tree: Any) -> None:
+        self._trees.set("opt_state", tree)
 
     @property
     def step_count(self) -> int:
@@ -291,7 +304,8 @@ class Engine:
 
     def stats(self) -> Stats:
         """The time, stalls, traffic and peak memory so far. It does not wait for pending writes."""
-        return self._state.stats(self.step_count, self._loss_scale and self._loss_scale.value)
+        steps = self.step_count
+        return self._state.stats(steps, self._loss_scale.value if self._loss_scale else None)
 
     def close(self) -> None:
         """Waits for a running save, and frees the threads, buffers and swap files."""
@@ -302,6 +316,7 @@ class Engine:
         finally:
             self._model.close()
             self._forget_sources()
+            self._trees.forget()
 
     def __enter__(self) -> Self:
         return self
@@ -309,23 +324,32 @@ class Engine:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _params(self, *, gathers: bool) -> Any:
-        leaves = [self._leaf(*leaf, gathers) for leaf in enumerate(self._weights.masters)]
-        return jax.tree.unflatten(self._weights.tree, leaves)
+    def _begin_call(self) -> None:
+        self._model.check_open()
+        self._state.check()
+        self._trees.take_edits()
 
     def _create(self, plan: ExecutionPlan) -> Updater:
         """Fills the tiers for the first step."""
-        model, first = self._model, len(self._weights.names)
-        shared = [
-            np.array(model.sources[first + index][...], self._optimizer.init.outputs[index].dtype)
-            for index in self._optimizer.shared_state
-        ]
+        model, shared = self._model, self._arrays.initial_scalars()
         updater = Updater(
             self._optimizer, shared, plan.work.kernels, self._loss_scale, model.process_group
         )
         self._state.create(plan, model.sources, updater)
         self._forget_sources()
         return updater
+
+    def _keep_variables(
+        self, traced: TracedCall, batches: MicroBatches, results: list[jax.Array]
+    ) -> list[jax.Array]:
+        """Keeps the new values of the modules' variables, and returns the other results."""
+        count, variables = traced.tree.num_leaves, self._model.variables
+        new = results[count:]
+        if new and batches.count > 1:
+            old = [variables[leaf] for leaf in traced.changed]
+            new = modules.combined(old, new, batches.shares, tuple(traced.changed.values()))
+        variables.update(zip(traced.changed, new, strict=True))
+        return results[:count]
 
     def _numbered(
         self, weights: Sequence[LazyArray], state: Sequence[LazyArray] | None
@@ -341,43 +365,7 @@ class Engine:
         self._fetched = None
         self._model.forget_sources()
 
-    def _leaf(
-        self, index: int, like: Value | jax.ShapeDtypeStruct, gathers: bool = False
-    ) -> StateLeaf:
-        self._model.check_open()
-        age = self._steps, self._restores
-
-        def read(box: Box) -> np.ndarray:
-            return self._state.shield.run(lambda: self._read(index, like.dtype, gathers, box))
-
-        return StateLeaf(
-            like, read, lambda: self._state.is_open and (self.step_count, self._restores) == age
-        )
-
-    @_off_mesh()
-    def _read(self, index: int, dtype: DTypeLike, gathers: bool, box: Box) -> np.ndarray:
-        if self._updater is None:
-            self._state.check()
-            return np.array(self._model.sources[index][slices(box)], dtype)
-        shared, leaf = self._optimizer.shared_state, index - len(self._weights.names)
-        if leaf in shared:
-            self._state.check()
-            return np.array(self._updater.shared_state[shared.index(leaf)][slices(box)])
-        result = np.zeros(extents(box), dtype)
-        is_whole = self._state.read(index, box, result)
-        if gathers and not self._model.process_group.is_alone:
-            self._model.process_group.agree(f"to read {box} of leaf {index}")
-            # Every element is zero or its true bits, on each process.
-            parts = process_allgather(result.reshape(-1).view(np.uint8))
-            return np.bitwise_or.reduce(parts).view(dtype).reshape(result.shape)
-        if not is_whole:
-            raise Error(
-                f"Other processes hold part of {list(box)} of this leaf. Read only this process's "
-                "shards, or have all processes compute what you need with engine.apply."
-            )
-        return result
-
 
 def gathered_params(engine: Engine) -> Any:
     """The weights as lazy arrays that all-gather. All processes must read the same boxes."""
-    return engine._params(gathers=True)  # noqa: SLF001
+    return engine._trees.gathered_params()  # noqa: SLF001

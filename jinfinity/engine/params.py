@@ -1,6 +1,7 @@
 """The weights and optimizer state that the caller brings."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -14,17 +15,39 @@ from jinfinity.core.boxes import Box, BoxedArray, LazyArray, extents, slices
 from jinfinity.core.errors import Error
 from jinfinity.distributed.partitioning import model_specs
 from jinfinity.distributed.sharding import DeviceMesh
+from jinfinity.engine import modules
 from jinfinity.memory import device as transfers
-from jinfinity.optim.program import OptimizerProgram
+from jinfinity.optim.program import OptimizerProgram, RandomKeyLeaves
 from jinfinity.planning.chunks import ZeroSharding
 
 _Abstract = jax.ShapeDtypeStruct
+
+
+@dataclass(frozen=True)
+class LeafCodec:
+    """Converts between leaves as the user sees them and as they are stored."""
+
+    keys: RandomKeyLeaves
+
+    def decode(self, leaves: Iterable[Any]) -> list[Any]:
+        return self.keys.wrap(leaves)
+
+    @staticmethod
+    def encode(leaf: Any) -> Any:
+        if not _is_key(leaf):
+            return leaf
+        is_abstract = isinstance(leaf, _Abstract)
+        return (
+            jax.eval_shape(jax.random.key_data, leaf) if is_abstract else jax.random.key_data(leaf)
+        )
 
 
 class Weights:
     """The `params` argument: a pytree of arrays or lazy arrays, or a function that returns one.
 
     Attributes:
+        tree: The structure of the stored leaves, in which NNX modules are split.
+        trained: For each leaf, whether the optimizer sees it. Of a module, it sees the Params.
         given: The shape and dtype of each leaf as the caller passed it.
         masters: Those of the master weights, which the optimizer and `engine.params` see.
         computed: Those of the copy that the model computes with.
@@ -36,23 +59,17 @@ class Weights:
         self.device_mesh = device_mesh
         self._init: Graph | None = None
         self._arrays: list[Any] = []
+        params = modules.split(params)
         if callable(params) and jax.tree_util.all_leaves([params]):
             with user_errors("The params function"):
-                self._init, self.tree = trace_on(device_mesh, params)
+                self._init, _ = trace_on(device_mesh, lambda: self._store(modules.split(params())))
             self.given = [value.abstract() for value in self._init.outputs]
         else:
-            paths, self.tree = jax.tree.flatten_with_path(params)
-            self._arrays = [as_array(x, f"params{jax.tree_util.keystr(path)}") for path, x in paths]
+            self._arrays = self._store(params)
             self.given = list(map(abstract, self._arrays))
-        paths = jax.tree.leaves_with_path(self.tree.unflatten(self.given))
-        names = (jax.tree_util.keystr(path, simple=True, separator="/") for path, _ in paths)
-        self.names = [name or "params" for name in names]
+        paths = jax.tree.leaves_with_path(jax.tree.unflatten(self.tree, self.given))
+        self.names = [_name(path) or "params" for path, _ in paths]
         for path, leaf in paths:
-            if jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key):
-                raise Error(
-                    f"params{jax.tree_util.keystr(path)} is a random key. Keep keys out of params "
-                    "(in NNX, split by nnx.Param) and pass them to step after the batch."
-                )
             if jax.dtypes.itemsize_bits(leaf.dtype) < 8:
                 raise Error(
                     f"params{jax.tree_util.keystr(path)} is {leaf.dtype}, which is narrower than "
@@ -61,11 +78,14 @@ class Weights:
 
         self.masters, self.computed = list(self.given), list(self.given)
         for leaf, like in enumerate(self.given):
-            if config.compute_dtype and jax.dtypes.issubdtype(like.dtype, np.floating):
+            is_float = jax.dtypes.issubdtype(like.dtype, np.floating)
+            if config.compute_dtype and is_float and self.trained[leaf]:
                 wide = like.dtype if like.dtype.itemsize > 4 else np.float32
                 self.masters[leaf] = _Abstract(like.shape, wide)
                 self.computed[leaf] = _Abstract(like.shape, config.compute_dtype)
-        self.specs = model_specs(self.tree.unflatten(self._arrays or self.given), device_mesh)
+        self.specs = model_specs(
+            jax.tree.unflatten(self.tree, self._arrays or self.given), device_mesh
+        )
         self.zero = ZeroSharding(device_mesh, self.specs, config.zero_stage)
 
     def sources(self, room: InitBudget) -> Sequence[LazyArray]:
@@ -78,6 +98,39 @@ class Weights:
     def forget(self) -> None:
         """Lets go of the caller's arrays."""
         self._init, self._arrays = None, []
+
+    def presented(self, leaves: Iterable[Any]) -> Any:
+        """The stored leaves as the `params` that the user's functions take."""
+        return modules.merge(jax.tree.unflatten(self.tree, self.codec.decode(leaves)))
+
+    def _store(self, params: Any) -> list[Any]:
+        """Notes the structure of `params`, and returns its leaves as they are stored."""
+        paths, self.tree = jax.tree.flatten_with_path(params)
+        self.trained = modules.trained_leaves(params)
+        self.has_modules = modules.has_modules(params)
+        leaves = [as_array(x, f"params{jax.tree_util.keystr(path)}") for path, x in paths]
+        keys = {leaf: x.dtype for leaf, x in enumerate(leaves) if _is_key(x)}
+        for leaf in filter(self.trained.__getitem__, keys):
+            raise Error(
+                f"params{jax.tree_util.keystr(paths[leaf][0])} is a random key. Keep keys out of "
+                "params and pass them to step after the batch, or pass a whole NNX module."
+            )
+        self.codec = LeafCodec(RandomKeyLeaves(keys))
+        return list(map(self.codec.encode, leaves))
+
+
+def leaves_by_name(tree: Any) -> dict[str, Any]:
+    """The leaves by their paths, spelled so that a Flax variable matches its bare array."""
+    paths = jax.tree.leaves_with_path(tree)
+    return {f"/{_name(path)}".removesuffix("/value")[1:] or "its root": x for path, x in paths}
+
+
+def _name(path: jax.tree_util.KeyPath) -> str:
+    return jax.tree_util.keystr(path, simple=True, separator="/")
+
+
+def _is_key(leaf: Any) -> bool:
+    return jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
 
 
 class CallerArray(BoxedArray):

@@ -130,7 +130,9 @@ def _plan(
         training = functools.cache(lambda: trace_training(optimizer, weights, config, limits))
         if room:
             room.check_state(weights.computed, training())
-        request, _ = step_request(loss, weights, MicroBatches(batch, rest, config, device_mesh))
+        request = step_request(
+            loss, weights, MicroBatches(batch, rest, config, device_mesh)
+        ).request
         search = PlanSearch(request, config, ExecutableCache(device_mesh, will_run=False), assumed)
         search.precompile(limits)
         update = training()

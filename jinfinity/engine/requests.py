@@ -3,24 +3,28 @@
 `plan` and `Engine.step` both call `step_request`, so a plan describes the step that would run.
 """
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import compress
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 from jax.sharding import Sharding
 from jax.tree_util import PyTreeDef
 
 from jinfinity.compiler.graph import Graph
-from jinfinity.compiler.tracing import trace_on, user_errors
+from jinfinity.compiler.tracing import abstract, trace_on, user_errors
 from jinfinity.config import Config
 from jinfinity.core.errors import Error
 from jinfinity.core.sizes import power_of_two
+from jinfinity.engine import modules
 from jinfinity.engine.arguments import Arguments
-from jinfinity.engine.batches import MicroBatches
-from jinfinity.engine.params import Weights
+from jinfinity.engine.batches import MicroBatches, input_shardings
+from jinfinity.engine.params import Weights, leaves_by_name
+from jinfinity.engine.random_keys import key_types, warn_of_shared_keys
 from jinfinity.memory.budgets import Budgets
 from jinfinity.optim.program import with_norm
 from jinfinity.optim.scaling import scale_gradient
@@ -54,7 +58,7 @@ class Loss:
                 f"The loss must be a scalar, but loss_fn returned a {type(loss).__name__}. "
                 f"Return the loss alone, or {way}."
             )
-        loss = jax.numpy.asarray(loss)
+        loss = jnp.asarray(loss)
         if loss.shape or not jax.dtypes.issubdtype(loss.dtype, np.floating):
             raise Error(
                 f"The loss must be a floating-point scalar, but loss_fn returned {loss.dtype}"
@@ -68,21 +72,66 @@ class Loss:
         return scale_gradient(loss, args[-1]), aux
 
 
+@dataclass(frozen=True)
+class TracedCall:
+    """A traced function: what the planner must fit, and how to feed it and read its results.
+
+    Attributes:
+        tree: The structure of its results.
+        variables: The leaves that it takes after its arguments, and does not read from the tiers.
+        changed: Those whose new values follow its results, each with whether it is a counter.
+        keys: For each input that every micro-batch gets its own of, the dtype of its random keys.
+    """
+
+    request: PlanRequest
+    tree: PyTreeDef
+    variables: tuple[int, ...]
+    changed: Mapping[int, bool] = field(default_factory=dict)
+    keys: Mapping[int, Any] = field(default_factory=dict)
+
+
 def step_request(
-    loss: Loss, weights: Weights, batches: MicroBatches
-) -> tuple[PlanRequest, PyTreeDef]:
-    """The request for a training step, and the structure of its `(loss, aux)`."""
-    fn = loss.scaled if batches.has_loss_scale else loss
-    graph, tree = _trace(fn, "loss_fn", weights, batches.first)
-    return PlanRequest(graph, weights.names, weights.zero, batches.shardings, batches.shared), tree
+    loss: Loss, weights: Weights, batches: MicroBatches, held: Collection[int] = ()
+) -> TracedCall:
+    """Traces a training step, which gives `(loss, aux)`. `held` are variables outside the tiers."""
+    fn, args = loss.scaled if batches.has_loss_scale else loss, batches.first
+    changed = _changed_by(fn, weights, args) if weights.has_modules else []
+    variables = tuple(sorted({*held, *changed, *weights.codec.keys.dtypes}))
+
+    def step(params: Any, *args: Any) -> tuple[Any, list[jax.Array]]:
+        results = fn(params, *args)
+        return results, _new_variables(weights, params, changed)
+
+    graph, tree = _trace(step, "loss_fn", weights, args, variables)
+    shardings = input_shardings(args, batches.in_batch, weights.device_mesh)
+    request = _request(graph, weights, args, shardings, variables)
+    inputs = graph.inputs[len(request.names) :]
+    old = dict(zip(variables, inputs[len(args.arrays) :], strict=True))
+    new = zip(changed, graph.outputs[len(graph.outputs) - len(changed) :], strict=True)
+    counters = {leaf: modules.is_counter(old[leaf], value) for leaf, value in new}
+    if batches.count == 1:
+        return TracedCall(request, tree.children()[0], variables, counters)
+
+    keys = key_types(graph, inputs[batches.in_batch :])
+    shared = [i >= batches.in_batch and x not in keys for i, x in enumerate(inputs)]
+    warn_of_shared_keys(graph, set(compress(inputs, shared)), [*inputs[: batches.in_batch], *keys])
+    shardings = [*request.shardings, weights.device_mesh.sharding()] * batches.count
+    request = replace(request, shardings=shardings, shared=shared)
+    positions = {i: keys[x] for i, x in enumerate(inputs) if x in keys}
+    return TracedCall(request, tree.children()[0], variables, counters, positions)
 
 
 def forward_request(
-    fn: Callable[..., Any], weights: Weights, args: Arguments, shardings: Sequence[Sharding]
-) -> tuple[PlanRequest, PyTreeDef]:
-    """The request for `fn(params, *args)`, and the structure of its result."""
-    graph, tree = _trace(fn, "The function", weights, args)
-    return PlanRequest(graph, weights.names, weights.zero, shardings), tree
+    fn: Callable[..., Any],
+    weights: Weights,
+    args: Arguments,
+    shardings: Sequence[Sharding],
+    held: Collection[int],
+) -> TracedCall:
+    """Traces `fn(params, *args)`. `held` are the variables that are outside the tiers."""
+    variables = tuple(sorted(held))
+    graph, tree = _trace(fn, "The function", weights, args, variables)
+    return TracedCall(_request(graph, weights, args, shardings, variables), tree, variables)
 
 
 def trace_training(
@@ -93,7 +142,8 @@ def trace_training(
     # With its gradient, state and results, and room for the next to arrive, such a leaf still fits.
     whole_bytes = power_of_two(min(budgets) // 32)
     with user_errors("The optimizer"):
-        program = split_optimizer(optimizer, weights.tree.unflatten(weights.masters), whole_bytes)
+        params = jax.tree.unflatten(weights.tree, weights.masters)
+        program = split_optimizer(modules.optimizer_for(optimizer, params), params, whole_bytes)
     if config.compute_dtype == "float16":
         program = with_norm(program)
     # A frozen leaf never needs more bits than it came with.
@@ -103,11 +153,68 @@ def trace_training(
 
 
 def _trace(
-    fn: Callable[..., Any], name: str, weights: Weights, args: Arguments
+    fn: Callable[..., Any], name: str, weights: Weights, args: Arguments, variables: Sequence[int]
 ) -> tuple[Graph, PyTreeDef]:
-    def on_arrays(params: Any, arrays: Sequence[jax.Array]) -> Any:
-        return fn(params, *args.rebuild(arrays))
+    """The graph's inputs are the weights, the streamed arguments, the others, and `variables`."""
 
-    params = weights.tree.unflatten(weights.computed)
+    def on_arrays(
+        leaves: list[Any], streamed: list[Any], arrays: list[Any], held: list[Any]
+    ) -> Any:
+        current = dict(enumerate(leaves)) | dict(zip(variables, held, strict=True))
+        return fn(weights.presented(current.values()), *args.rebuild(streamed, arrays))
+
+    streamed, held = list(map(abstract, args.streamed)), [weights.computed[x] for x in variables]
     with user_errors(name):
-        return trace_on(weights.device_mesh, on_arrays, params, args.types)
+        return trace_on(
+            weights.device_mesh, on_arrays, weights.computed, streamed, args.types, held
+        )
+
+
+def _request(
+    graph: Graph,
+    weights: Weights,
+    args: Arguments,
+    shardings: Sequence[Sharding],
+    variables: Sequence[int],
+) -> PlanRequest:
+    replicated = [weights.device_mesh.sharding()] * len(variables)
+    return PlanRequest(graph, weights.names, weights.zero, [*shardings, *replicated])
+
+
+def _changed_by(fn: Callable[..., Any], weights: Weights, args: Arguments) -> list[int]:
+    """The variables of the modules in `params` that `fn` changes."""
+    added: list[str] = []
+
+    def leaves_after(params: Any, *args: Any) -> list[Any]:
+        before = leaves_by_name(modules.split(params))
+        fn(params, *args)
+        after = leaves_by_name(modules.split(params))
+        added.extend(name for name in after if name not in before)
+        return [weights.codec.encode(after.get(name, x)) for name, x in before.items()]
+
+    graph, _ = _trace(leaves_after, "loss_fn", weights, args, ())
+    return modules.changed_variables(graph, weights.names, weights.trained, added)
+
+
+def _new_variables(weights: Weights, params: Any, changed: Sequence[int]) -> list[jax.Array]:
+    """The `changed` leaves of `params`, replicated and with the types that they are stored in."""
+    if not changed:
+        return []
+    names = list(leaves_by_name(jax.tree.unflatten(weights.tree, weights.masters)))
+    after, values = leaves_by_name(modules.split(params)), []
+    for leaf in changed:
+        like, value = weights.masters[leaf], weights.codec.encode(jnp.asarray(after[names[leaf]]))
+        if value.shape != like.shape or (_is_inexact(value) and not _is_inexact(like)):
+            raise Error(
+                f"loss_fn turns {names[leaf]} from {like.dtype}{list(like.shape)} into "
+                f"{value.dtype}{list(value.shape)}. Create that variable with the shape and type "
+                "that it is going to have."
+            )
+        values.append(value.astype(like.dtype))
+    if weights.device_mesh.count == 1:
+        return values
+    return list(jax.lax.with_sharding_constraint(values, weights.device_mesh.sharding()))
+
+
+def _is_inexact(array: jax.Array | jax.ShapeDtypeStruct) -> bool:
+    return jnp.issubdtype(array.dtype, jnp.inexact)

@@ -79,7 +79,7 @@ class Stream:
 def write_leaf(stream: Stream, leaf: int, box: Box, values: np.ndarray) -> None:
     """Overwrites a box of one of a stream's mutable leaves, in whichever tier holds it."""
     state = stream._state  # noqa: SLF001
-    state.shield.run(lambda: state.write(leaf, box, values))
+    state.shield.run(state.writing()(lambda: state.write(leaf, box, values)))
 
 
 def stream(

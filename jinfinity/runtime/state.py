@@ -2,15 +2,16 @@
 
 import contextlib
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import jax
 import numpy as np
+from jax.experimental.multihost_utils import process_allgather
+from numpy.typing import DTypeLike
 
-from jinfinity.compiler.graph import Value
 from jinfinity.config import TIERS, Config, Tier, nvme_dirs
 from jinfinity.core import boxes
-from jinfinity.core.boxes import Box, BoxedArray, LazyArray
+from jinfinity.core.boxes import Box, LazyArray
 from jinfinity.core.errors import Error
 from jinfinity.core.interrupts import Shield
 from jinfinity.distributed.process_group import ProcessGroup
@@ -65,6 +66,7 @@ class TieredState:
         self.is_open = True
         self._has_deferred = self.is_running = False
         self._locations: dict[int, list[tuple[Box, Slot, int]]] = {}
+        self._copies: dict[Slot, list[Slot]] = {}
         self._stored = dict.fromkeys(TIERS, 0)
         self._peaks = dict.fromkeys(TIERS, 0)
         self._seconds = 0.0
@@ -138,13 +140,48 @@ class TieredState:
                 missing -= self._tiers.read(slot, index, boxes.within(common, cell), target)
         return not missing
 
-    def write(self, array: int, box: Box, values: np.ndarray) -> None:
-        """Sets a box of a mutable leaf."""
+    def gather(self, array: int, box: Box, dtype: DTypeLike) -> np.ndarray:
+        """Returns all of a box. All processes must call it together."""
+        self.read(array, box, result := np.zeros(boxes.extents(box), dtype))
+        if self._process_group.is_alone:
+            return result
+        self._process_group.agree(f"to read {box} of leaf {array}")
+        # Every element is zero or its true bits, on each process.
+        parts = process_allgather(result.reshape(-1).view(np.uint8))
+        return np.bitwise_or.reduce(parts).view(dtype).reshape(result.shape)
+
+    def holds(self, array: int) -> bool:
+        return array in self._locations
+
+    def boxes_of(self, array: int) -> list[Box]:
+        """The boxes of an array that this process stores, in any copy."""
+        found: list[Box] = []
+        for cell, slot, index in self._locations[array]:
+            pieces: list[Box] = []
+            for copy in (slot, *self._copies.get(slot, ())):
+                entry, is_resting = copy.entries[index], self._tiers.tiers[copy] == "device"
+                own = (entry.rest if is_resting else entry.sharded).pieces
+                pieces = max(pieces, list(own), key=lambda x: sum(map(boxes.volume, x)))
+            found += (boxes.outside(piece, cell) for piece in pieces)
+        return found
+
+    @contextlib.contextmanager
+    def writing(self) -> Iterator[None]:
+        """Waits until `write` is safe. A block that fails, half done, stops the engine."""
         self.finish()
+        if self._executor.snapshot:
+            self._executor.snapshot.wait()
+        with self._fatal():
+            yield
+
+    def write(self, array: int, box: Box, values: np.ndarray) -> None:
+        """Sets a box of an array, and of the copies that steps compute on."""
         for cell, slot, index in self._locations[array]:
             if (common := boxes.intersect(cell, box)) is not None:
                 part = boxes.view_of(values, common, box)
-                self._tiers.write(slot, index, boxes.within(common, cell), part)
+                part = part.astype(slot.entries[index].dtype, copy=False)
+                for copy in (slot, *self._copies.get(slot, ())):
+                    self._tiers.write(copy, index, boxes.within(common, cell), part)
 
     def snapshot(self) -> tuple[Snapshot, dict[Slot, list[int]]]:
         """A snapshot for a save, and the number of the array in each entry of its slots."""
@@ -259,6 +296,9 @@ class TieredState:
                 leaf, box = entry.window
                 self._locations.setdefault(leaf, []).append((box, slot, index))
 
+        copies = (x for x in (chunk.weights, chunk.stale) if x and x is not chunk.masters)
+        self._copies[chunk.masters] = list(copies)
+
         def narrowed(entry: Entry, box: Box) -> np.ndarray:
             # A source may be slow, so the copies are made from the masters.
             index = layout.locations[entry.window][1]
@@ -303,25 +343,5 @@ class TieredState:
     def _clear(self) -> None:
         self._tiers.clear()
         self._locations.clear()
+        self._copies.clear()
         self.plan = None
-
-
-class StateLeaf(BoxedArray):
-    """A leaf of an engine's weights or optimizer state, as of the moment it was asked for."""
-
-    def __init__(
-        self,
-        like: Value | jax.ShapeDtypeStruct,
-        read: Callable[[Box], np.ndarray],
-        is_current: Callable[[], bool],
-    ) -> None:
-        super().__init__(like.shape, like.dtype)
-        self._read, self._is_current = read, is_current
-
-    def read(self, box: Box) -> np.ndarray:
-        if not self._is_current():
-            raise Error(
-                "This lazy array is out of date: its engine has since taken a step, been restored "
-                "or closed. Ask the engine for it again, or copy it with np.asarray beforehand."
-            )
-        return np.asarray(self._read(box), self.dtype)

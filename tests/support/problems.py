@@ -120,3 +120,9 @@ def mlp_apply(params, x):
 
 def mlp_loss(params, x):
     return jnp.square(mlp_apply(params, x) - x).mean()
+
+
+def on_disk(folder, weight_bytes, **settings):
+    """A config with all state on NVMe, and half of the weights' size on the device."""
+    tiers = {"nvme_dir": folder, "param_tier": "nvme", "optimizer_tier": "nvme"}
+    return ji.Config(**{"device_memory": weight_bytes // 2, **tiers, **settings})
