@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from jinfinity.cli.commands import COMMANDS
-from jinfinity.config import Config, loading
+from jinfinity.config import Config, deepspeed, loading
 from jinfinity.config.keys import NO_DEFAULT, Key, keys_of
-from jinfinity.config.kinds import PROMPT, Kind
-from jinfinity.config.values import ENGINE, engine_values
+from jinfinity.config.kinds import PROMPT
+from jinfinity.config.values import ENGINE, ConfigValues, engine_values
 from jinfinity.core.errors import Error, did_you_mean, print_note
 from jinfinity.training.settings import DEMO_SWAP, Settings
 
@@ -39,15 +39,21 @@ def parse(name: str, arguments: Sequence[str]) -> Any:
     keys = keys_of(command.settings)
     skipped = keys_of(Settings).keys() - keys.keys() if command.reads_training_files else set()
     files = [x for x in arguments if _FILE.fullmatch(x) and x.partition("=")[0] not in keys]
-    assignments = [x for file in files for x in _read_file(file, skipped)]
+    contents = list(map(loading.read, files))
+    for note in (note for found in contents for note in found.notes):
+        print_note(note)
+    assignments = [x for found in contents for x in _assignments(found, skipped)]
     assignments += [x for x in arguments if x not in files]
     texts = dict(_split(assignment, keys) for assignment in assignments)
-    values = {key: _convert(key, text, keys[key].kind) for key, text in texts.items()}
+    values = {key: keys[key].kind.read(key, text) for key, text in texts.items()}
     if issubclass(command.settings, Settings):
         values = _training_defaults(values) | values
     for key, declared in keys.items():
         if declared.default is NO_DEFAULT and key not in values:
             raise Error(f"{key} is not set. Add {key}=VALUE. {declared.help}")
+    settled = {key: declared.default for key, declared in keys.items()} | values
+    for note in (x for found in contents for x in deepspeed.default_notes(found, texts, settled)):
+        print_note(note)
     own = {key: value for key, value in values.items() if not key.startswith(ENGINE)}
     if engine_values(keys):
         own["engine"] = Config(**engine_values(values))
@@ -61,11 +67,8 @@ def _training_defaults(given: Mapping[str, Any]) -> dict[str, Any]:
     return demo | {"workdir": workdir, "given": frozenset(given)}
 
 
-def _read_file(file: str, skipped: Collection[str]) -> list[str]:
+def _assignments(found: ConfigValues, skipped: Collection[str]) -> list[str]:
     """Returns a file's keys as `key=value` arguments, so that they are checked in the same way."""
-    found = loading.read(file)
-    for note in found.notes:
-        print_note(note)
     given = {key: x for key, x in found.values.items() if x is not None and x != {}}
     return [f"{key}={_as_text(value)}" for key, value in given.items() if key not in skipped]
 
@@ -92,14 +95,3 @@ def _suggest(mistyped: str, keys: Collection[str]) -> str:
     full_names |= {"lr": "learning_rate"} if "learning_rate" in keys else {}
     question = did_you_mean(mistyped.lstrip("-").rpartition(".")[2], full_names)
     return re.sub(r"(\w+)\?", lambda name: f"{full_names[name[1]]}=...? ", question)
-
-
-def _convert(key: str, text: str, kind: Kind) -> Any:
-    refusal = Error(f"{key}={text!r} is not valid. Give {kind.expected}.")
-    try:
-        value = kind.convert(text)
-    except (ValueError, KeyError, RuntimeError, Error) as error:
-        raise refusal from error
-    if not kind.allows(value):
-        raise refusal
-    return value

@@ -1,7 +1,9 @@
 """Translates a DeepSpeed configuration into the command line's keys, as in docs/deepspeed.md."""
 
 import fnmatch
-from collections.abc import Mapping
+import json
+import re
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from jinfinity.config.values import ConfigValues, flat
@@ -33,6 +35,10 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
 }
 _DECAYS = {"WarmupLR": "none", "WarmupDecayLR": "linear", "WarmupCosineLR": "cosine"}
 _TIERS = {"cpu": "host", "nvme": "nvme", "none": None}
+_DTYPES = {"bf16": "bfloat16", "bfloat16": "bfloat16", "fp16": "float16"}
+_FLAGS = {"true": True, "false": False}
+# A key such as `_comment`, `stage_comment` or `//`, or a key inside one.
+_COMMENT = re.compile(r"(?i)(^|\.)(_|#|//|(\w+_)?comments?(_\w+|\d*)($|\.))")
 
 _NOT_NEEDED = """
     aio.* activation_checkpointing.* checkpoint.* comms_logger.* compile.* flops_profiler.*
@@ -48,6 +54,11 @@ _NOT_NEEDED = """
     scheduler.params.last_batch_iteration zero_optimization
     Z.use_multi_rank_bucket_allreduce Z.offload_*.buffer_count Z.offload_*.buffer_size
     Z.offload_*.fast_init Z.offload_*.max_in_cpu Z.offload_*.pin_memory Z.offload_*.pipeline*
+    Z.*allgather_sequential Z.legacy_stage1 Z.pipeline_loading_checkpoint Z.override_module_apply
+    Z.log_trace_cache_warnings Z.enable_sanity_checks Z.save_muon_momentum_buffer_in_memory
+    Z.offload_optimizer.cpuadam_cores_perc Z.*adaptive_prefetch_* Z.parameter_alignment
+    Z.compute_grad_norm optimizer.legacy_fusion allgather_size dataloader_drop_last timers.*
+    graph_harvesting vocabulary_size
 """.replace("Z.", _ZERO).split()
 _NOT_SUPPORTED = """
     amp.* autotuning.* comet.* communication_data_type compression_training.* csv_monitor.* wandb.*
@@ -57,6 +68,8 @@ _NOT_SUPPORTED = """
     optimizer.params.amsgrad scheduler.params.warmup_min_lr scheduler.params.warmup_min_ratio
     *16.*16_master_weights_and_grads *16.*16_optimizer_states *16.check_grad_overflow
     Z.zero_* Z.mics_* Z.zenflow.* Z.offload_optimizer.ratio Z.offload_optimizer.super_offload
+    Z.zeropp_loco_param* nebula.* quantize_training.* weight_quantization.* seq_parallel_comm*
+    sequence_parallel_size
 """.replace("Z.", _ZERO).split()
 
 
@@ -71,7 +84,16 @@ def translate(given: Mapping[str, Any]) -> ConfigValues:
 
     A value of "auto" is left out, so that the command line or the default decides.
     """
-    rest = flat(given)
+    rest = {key: x for key, x in flat(given).items() if not _COMMENT.search(key)}
+    for key, value in rest.items():
+        if isinstance(value, str):
+            if re.search(r'"\s*:', value):
+                raise Error(
+                    f"DeepSpeed's {key} has no quotes, so its value is the whole of {value!r}. "
+                    "Write a number, true, false, or text in quotes."
+                )
+            rest[key] = _FLAGS.get(value, value)
+    autos = [key for key, value in rest.items() if value == "auto"]
     asked = []
     for prefix, defaults in _DEFAULTS.items():
         rest = defaults | rest if any(key.startswith(prefix) for key in rest) else rest
@@ -80,9 +102,10 @@ def translate(given: Mapping[str, Any]) -> ConfigValues:
         asked.append(key)
         value = rest.pop(key, None)
         if choices and value not in (*choices, None, "auto"):
+            way = ", or do it with optax in a loop of your own" * key.startswith(tuple(_DEFAULTS))
             raise Error(
                 f"DeepSpeed's {key}={value!r} is not supported. Set it to "
-                f"{' or '.join(map(str, choices))}, or do it with optax in a loop of your own."
+                f"{' or '.join(map(json.dumps, choices))}{way}."
             )
         return None if value == "auto" else value
 
@@ -90,22 +113,23 @@ def translate(given: Mapping[str, Any]) -> ConfigValues:
     values = {key: value for key, value in taken if value is not None}
     disks = []
     for part, legacy in (("param", "cpu_offload_param"), ("optimizer", "cpu_offload")):
-        is_on_host = take(_ZERO + legacy) or take(f"{_ZERO}{legacy}s")
+        is_on_host = True in [take(_ZERO + x, True, False) for x in (legacy, f"{legacy}s")]
         device = take(f"{_ZERO}offload_{part}.device", *_TIERS)
         tier = _TIERS.get(device, "host" if is_on_host else None)
         values[f"engine.{part}_tier"] = tier
         path = take(f"{_ZERO}offload_{part}.nvme_path")
         disks += [path] if tier == "nvme" and path and path not in disks else []
     values["engine.nvme_dir"] = disks[0] if len(disks) == 1 else disks or None
-    if take("activation_checkpointing.cpu_checkpointing"):
+    if take("activation_checkpointing.cpu_checkpointing", True, False):
         values["engine.activation_tier"] = "host"
-    types = {"bf16": "bfloat16", "bfloat16": "bfloat16", "fp16": "float16"}
-    enabled = {dtype for key, dtype in types.items() if take(f"{key}.enabled", True, False)}
+    enabled = {dtype for key, dtype in _DTYPES.items() if take(f"{key}.enabled", True, False)}
     if len(enabled) > 1:
         raise Error("DeepSpeed's bf16 and fp16 are both enabled. Choose one.")
     values["engine.compute_dtype"] = next(iter(enabled), None)
 
-    take("optimizer.type", "AdamW", "Adam", "adamw", "adam")
+    if str(rest.get("optimizer.type")).lower() in ("adam", "adamw"):
+        del rest["optimizer.type"]
+    take("optimizer.type", "AdamW", "Adam")
     take("optimizer.params.bias_correction", True)
     take("optimizer.params.adam_w_mode", True, *[False] * (not values.get("weight_decay")))
     if (betas := take("optimizer.params.betas")) is not None:
@@ -116,7 +140,49 @@ def translate(given: Mapping[str, Any]) -> ConfigValues:
         values["adam_b1"], values["adam_b2"] = betas
     values["decay"] = _DECAYS.get(take("scheduler.type", *_DECAYS))
     values = {key: value for key, value in values.items() if value is not None}
-    return ConfigValues(values, _notes(rest, asked), is_deepspeed=True)
+    automatic = dict.fromkeys(ours for key in autos for ours in _keys_for(key))
+    return ConfigValues(values, _notes(rest, asked), is_deepspeed=True, automatic=tuple(automatic))
+
+
+def _keys_for(theirs: str) -> list[str]:
+    """The keys that take their defaults if DeepSpeed's key `theirs` is "auto"."""
+    if theirs == "optimizer.params.betas":
+        return ["adam_b1", "adam_b2"]
+    if theirs.removesuffix(".enabled") in _DTYPES:
+        return ["engine.compute_dtype"]
+    return [_EQUIVALENTS[theirs]] if theirs in _EQUIVALENTS else []
+
+
+def default_notes(
+    found: ConfigValues, given: Collection[str], settled: Mapping[str, Any]
+) -> list[str]:
+    """Describes the defaults that stand in for what a DeepSpeed file leaves open.
+
+    Args:
+        given: The keys that this file, another file or the command line sets.
+        settled: The value of each key that is in use, whether it is given or a default.
+    """
+    left = [key for key in found.automatic if key in settled and key not in given]
+    if "micro_batch_size" in given:
+        derived = "engine.micro_batches" if "batch_size" in given else "batch_size"
+        left = [key for key in left if key != derived]
+    notes = []
+    if "engine.compute_dtype" in left:
+        notes.append(
+            'DeepSpeed\'s "enabled": "auto" turns on neither bf16 nor fp16, so the model computes '
+            "in float32. For mixed precision, set it to true, or set engine.compute_dtype=bfloat16."
+        )
+    if picks := [f"{key}={settled[key]}" for key in left if settled[key] is not None]:
+        notes.append(
+            f'DeepSpeed\'s "auto" values take these defaults: {", ".join(picks)}. '
+            "Set those keys to choose others."
+        )
+    if found.is_deepspeed and "clip_norm" in settled and "clip_norm" not in (*given, *left):
+        notes.append(
+            f"The DeepSpeed file has no gradient_clipping, so clip_norm={settled['clip_norm']} "
+            "applies. DeepSpeed before June 2026 did not clip then; for that, set clip_norm=0."
+        )
+    return notes
 
 
 def accumulation(total: int, each: int, count: int | None, devices: int) -> int:
@@ -137,7 +203,9 @@ def _notes(rest: Mapping[str, Any], asked: list[str]) -> list[str]:
     needless: list[str] = []
     unsupported: list[str] = []
     for key, value in rest.items():
-        if any(fnmatch.fnmatchcase(key, pattern) for pattern in _NOT_NEEDED):
+        if key == "optimizer.params.fp32_optimizer_states":
+            (needless if value else unsupported).append(key)
+        elif any(fnmatch.fnmatchcase(key, pattern) for pattern in _NOT_NEEDED):
             needless.append(key)
         elif any(fnmatch.fnmatchcase(key, pattern) for pattern in _NOT_SUPPORTED):
             (unsupported if value and value != "auto" else needless).append(key)

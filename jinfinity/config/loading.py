@@ -13,7 +13,9 @@ from typing import Any
 import jax
 
 from jinfinity.config import Config, deepspeed, gin_files
+from jinfinity.config.kinds import COUNT
 from jinfinity.config.values import ENGINE, ConfigValues, engine_values, flat
+from jinfinity.core import dependencies
 from jinfinity.core.errors import Error, cause_of
 
 SUFFIXES = (".py", ".gin", ".json")
@@ -35,18 +37,24 @@ def load_config(source: str | os.PathLike[str] | Mapping[str, Any] | Any) -> Con
     found = read(source)
     engine = engine_values(found.values)
     if found.is_deepspeed:
-        total, each = found.values.get("batch_size"), found.values.get("micro_batch_size")
-        if total and each and "micro_batches" not in engine:
+        sizes = {key: found.values.get(key) for key in ("batch_size", "micro_batch_size")}
+        if all(sizes.values()) and "micro_batches" not in engine:
+            total, each = (COUNT.read(key, str(size)) for key, size in sizes.items())
             engine["micro_batches"] = deepspeed.accumulation(total, each, None, jax.device_count())
+        defaults = {ENGINE + field.name: field.default for field in fields(Config)}
+        found.notes.extend(deepspeed.default_notes(found, found.values, defaults))
         if own := [key for key in found.values if not key.startswith(ENGINE)]:
             found.notes.append(f"For your own loop and optax chain to apply: {', '.join(own)}.")
     is_bare = not engine and not found.is_deepspeed and "engine" not in found.values
     names = {field.name for field in fields(Config)} - engine.keys()
     if not is_bare and (stray := [x for x in found.values if x.rpartition(".")[2] in names]):
         found.notes.append(f"Not used, as they are outside engine and Config: {', '.join(stray)}.")
-    for note in found.notes:
-        warnings.warn(note, stacklevel=2)
-    return Config(**(found.values if is_bare else engine))
+    if found.notes:
+        warnings.warn("\n".join(found.notes), stacklevel=2)
+    given = found.values if is_bare else engine
+    # Python and gin read 1e3 as a float.
+    whole = {key: int(x) for key, x in given.items() if isinstance(x, float) and x.is_integer()}
+    return Config(**given | whole)
 
 
 def read(source: object) -> ConfigValues:
@@ -77,7 +85,7 @@ def _read_file(text: str) -> ConfigValues:
         if suffix == ".gin":
             return gin_files.read(path)
         if suffix == ".json":
-            return read(json.loads(path.read_bytes(), object_pairs_hook=_unique))
+            return read(_parse_json(path.read_bytes()))
         if not callable(make := runpy.run_path(str(path)).get("get_config")):
             raise Error(f"{path} has no get_config(). Define it, to return a ConfigDict.")
         return read(make(argument) if mark else make())
@@ -88,6 +96,23 @@ def _read_file(text: str) -> ConfigValues:
         raise Error(f"Cannot read {path}: {cause}. Correct the file, or its name.") from error
     finally:
         sys.path[:] = before
+
+
+def _parse_json(content: bytes) -> Any:
+    """Parses JSON, or for DeepSpeed's files Hjson, which allows comments and spare commas.
+
+    Other files must be JSON, because Hjson takes most slips in a value for a string with no quotes.
+    """
+    try:
+        return json.loads(content, object_pairs_hook=_unique)
+    except json.JSONDecodeError as error:
+        with dependencies.explained():
+            import hjson
+
+        found = hjson.loads(error.doc, object_pairs_hook=_unique)
+        if isinstance(found, Mapping) and deepspeed.recognises(found):
+            return found
+        raise
 
 
 def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -14,11 +14,13 @@ class ConfigValues:
     Attributes:
         values: The values under the command line's keys, such as `steps` and `engine.nvme_dir`.
         notes: Messages for the user about what the file has that was not used.
+        automatic: The keys whose value a DeepSpeed file gives as "auto".
     """
 
     values: dict[str, Any]
     notes: list[str] = field(default_factory=list)
     is_deepspeed: bool = False
+    automatic: tuple[str, ...] = ()
 
 
 def flat(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
