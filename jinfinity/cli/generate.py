@@ -1,11 +1,13 @@
 """`jinfinity generate`: continues prompts. Only the generated text goes to standard output."""
 
 import json
+import sys
 import warnings
 
 import jinfinity
 from jinfinity.cli.settings import GenerateSettings
 from jinfinity.core.errors import Error, print_note
+from jinfinity.core.terminal import printable
 from jinfinity.data import text
 
 
@@ -22,10 +24,14 @@ def run(settings: GenerateSettings) -> int:
             temperature=settings.temperature,
             top_p=settings.top_p,
             seed=settings.seed,
-            on_text=None if lines else lambda _, piece: print(piece, end="", flush=True),
+            on_text=None if lines else lambda _, piece: _write(piece),
             sparse=settings.sparse,
         )
-    print("\n".join(json.dumps(x, ensure_ascii=False) for x in results) if lines else "")
-    for note in notes:
-        print_note(note.message)
+    _write("".join(f"{json.dumps(x, ensure_ascii=False)}\n" for x in results) if lines else "\n")
+    for note in dict.fromkeys(str(x.message) for x in notes):
+        print_note(note)
     return 0
+
+
+def _write(generated: str) -> None:
+    print(printable(generated, sys.stdout), end="", flush=True)
