@@ -27,12 +27,20 @@ class CausalLM(Model):
     def __call__(self, tokens: jax.Array) -> jax.Array:
         """Returns logits `[batch, seq, vocabulary]` for tokens `[batch, seq]`."""
         self._check_tokens(tokens, targets=0)
-        return project(self.hidden(tokens), self.head())
+        return project(self.hidden(without_padding(tokens, self.vocab_size)), self.head())
 
     def loss(self, tokens: jax.Array) -> jax.Array:
-        """Returns the mean next-token loss of tokens `[batch, seq + 1]`."""
+        """Returns the mean next-token loss of tokens `[batch, seq + 1]`.
+
+        Negative tokens at the end of a row, such as -100, are padding and do not count. With no
+        token that counts, the mean is NaN and its gradient is zero, as in PyTorch.
+        """
         self._check_tokens(tokens, targets=1)
-        return cross_entropy(self.hidden(tokens[:, :-1]), self.head(), tokens[:, 1:]).mean()
+        hidden = self.hidden(without_padding(tokens, self.vocab_size)[:, :-1])
+        labels = jnp.asarray(tokens[:, 1:], jnp.int32)
+        total = cross_entropy(hidden, self.head(), labels).sum()
+        count = (labels >= 0).sum(dtype=total.dtype)
+        return jnp.where(count > 0, total / jnp.maximum(count, 1), jnp.nan)
 
     def _check_tokens(self, tokens: jax.Array, targets: int) -> None:
         if tokens.ndim != 2 or not jnp.issubdtype(tokens.dtype, jnp.integer):
@@ -47,14 +55,38 @@ class CausalLM(Model):
             )
 
 
+def without_padding(tokens: jax.Array, vocab_size: int) -> jax.Array:
+    """Returns tokens `[batch, seq]` in which 0 replaces the negative ones that end a row.
+
+    A causal model's earlier positions do not see those. A negative token before a real one leaves
+    the model without an input that it needs, so it stays, and `Embedding` gives NaN for it. Tokens
+    in NumPy are known before the model runs, and get an `Error` instead.
+    """
+    if isinstance(tokens, np.ndarray):
+        if (highest := tokens.max(initial=0)) >= vocab_size:
+            raise Error(f"The model got the token {highest}. Use 0 to {vocab_size - 1}.")
+        if ((tokens[:, :-1] < 0) & (tokens[:, 1:] >= 0)).any():
+            raise Error(
+                "The model got a negative token before a real one, but it can only pad the end of "
+                "a row. To leave other tokens out of the loss, pass the real ones to "
+                "model(tokens), and mask the losses of its logits."
+            )
+    tokens = jnp.asarray(tokens, jnp.int32)
+    following = jnp.concatenate([tokens[:, 1:], tokens[:, -1:]], axis=1)
+    return jnp.where((tokens < 0) & (following < 0), 0, tokens)
+
+
 class Embedding(nnx.Module):
-    """A table with one row for each token or position."""
+    """A table with one row for each token or position. An index outside it gives NaN."""
 
     def __init__(self, rows: int, features: int, std: float, rngs: nnx.Rngs) -> None:
         self.weight = normal((rows, features), std, rngs)
 
     def __call__(self, indices: jax.Array) -> jax.Array:
-        return jnp.take(self.weight[...], indices, axis=0)
+        table = self.weight[...]
+        # JAX would count a negative index from the end.
+        inside = jnp.where(indices < 0, table.shape[0], jnp.asarray(indices, jnp.int32))
+        return jnp.take(table, inside, axis=0)
 
     def lookup_on_host(self, indices: np.ndarray) -> np.ndarray:
         """Gathers rows with NumPy. Of a lazy table, only those rows are read."""

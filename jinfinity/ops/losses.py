@@ -27,13 +27,14 @@ def cross_entropy(
         block_size: How many rows of `table` are in a block.
 
     Returns:
-        The float32 loss for each label, in the shape of `labels`.
+        The float32 loss for each label, in the shape of `labels`. For the mean over the labels
+        that count, as PyTorch takes it, divide its sum by their number.
 
     Example:
         hidden = jnp.ones((2, 16, 64))
         embedding = jnp.ones((50_000, 64))
         labels = jnp.zeros((2, 16), jnp.int32)
-        loss = jinfinity.cross_entropy(hidden, embedding, labels).mean()
+        loss = jinfinity.cross_entropy(hidden, embedding, labels).sum() / (labels >= 0).sum()
     """
     if table.ndim != 2 or hidden.shape != (*labels.shape, table.shape[1]):
         raise Error(

@@ -13,7 +13,7 @@ from flax import nnx
 
 from jinfinity.models.base import Attend, DecodeContext, FFNWeights, Model, ModelConfig
 from jinfinity.models.hf.config import HFConfig
-from jinfinity.models.layers import Embedding, Linear, RMSNorm, project
+from jinfinity.models.layers import Embedding, Linear, RMSNorm, project, without_padding
 
 _STD = 0.05
 _MASKED = -1e30
@@ -155,7 +155,8 @@ class T5(Model):
         """Returns next-token logits for `target`, which begins with the start token."""
         encoded = self.encode(self.shared(source), jnp.ones(source.shape, bool))
         context = DecodeContext(_attention, encoded)
-        return project(self.decode(self.shared(target), context), self.head())
+        embedded = self.shared(without_padding(target, self.vocab_size))
+        return project(self.decode(embedded, context), self.head())
 
     def embed(self, tokens: np.ndarray, positions: np.ndarray) -> np.ndarray:
         return self.shared.lookup_on_host(tokens)
