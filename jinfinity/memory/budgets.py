@@ -1,7 +1,8 @@
 """Finds the memory budgets in bytes, from the configuration or else from the machine."""
 
 import os
-from collections.abc import Sequence
+import warnings
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -19,6 +20,8 @@ FRACTION_VARIABLES = ("XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION
 """The new and the old name of that share in the environment. JAX refuses to have both set."""
 
 _JAX_SHARE = 0.75
+# A workstation's budget is fewer times a laptop's RAM than this. One in the wrong unit is more.
+_MOST_TIMES_RAM = 32
 
 
 class Budgets(NamedTuple):
@@ -29,7 +32,8 @@ class Budgets(NamedTuple):
 def budgets(config: Config, devices: Sequence[jax.Device], neighbours: int = 1) -> Budgets:
     """Returns the budgets on this machine, leaving room for the arrays that its devices hold.
 
-    Raises `BudgetError` if `device_memory` is more than an accelerator has free.
+    Raises `BudgetError` if `device_memory` is more than an accelerator has free, or if a budget
+    is far beyond the machine's RAM. Warns if the budgets exceed the RAM by less.
 
     Args:
         devices: The devices of this process.
@@ -43,6 +47,10 @@ def budgets(config: Config, devices: Sequence[jax.Device], neighbours: int = 1) 
     counted = used - used % power_of_two((limit - used) // 32)
     limits = Budgets(limit - counted, host_limit() // neighbours)
     found = budgets_within(config, fullest.platform, limits)
+    users = {"host_memory": neighbours}
+    if fullest.platform == "cpu":
+        users["device_memory"] = neighbours * len(devices)
+    _check_ram(config, fullest.platform, users)
     if limit and found.device_memory > limit - used:
         raise BudgetError(_explain(found.device_memory, fullest, limit, used))
     return found
@@ -63,7 +71,34 @@ def budgets_within(config: Config, platform: str, limits: Budgets) -> Budgets:
 
 
 def host_budget(config: Config, platform: str) -> int:
+    _check_ram(config, platform, {"host_memory": 1})
     return budgets_within(config, platform, Budgets(0, host_limit())).host_memory
+
+
+def _check_ram(config: Config, platform: str, users: Mapping[str, int]) -> None:
+    """Refuses a budget that cannot be meant, and warns of budgets that only a small model keeps.
+
+    Args:
+        users: For each budget that comes out of RAM, how many processes or devices have one.
+    """
+    ram = host_limit()
+    given = {x: parse_size(size, x) for x in users if (size := getattr(config, x)) is not None}
+    for name, size in given.items():
+        if size > _MOST_TIMES_RAM * ram:
+            default = getattr(budgets_within(Config(), platform, Budgets(ram, ram)), name)
+            raise BudgetError(
+                f"{name} is {format_size(size)}, but this machine or its container has "
+                f"{format_size(ram)} of RAM. Lower {name} to "
+                f"{format_size(default // users[name])}, or leave it unset."
+            )
+    if sum(size * users[name] for name, size in given.items()) > ram:
+        # One text from one line, so that Python shows it once however many streams a call opens.
+        warnings.warn(
+            f"The budgets ({' and '.join(given)}) come to more than the {format_size(ram)} of RAM "
+            "that this machine or its container has, so a model that fills them will run out of "
+            "memory. Lower them, or leave them unset.",
+            stacklevel=1,
+        )
 
 
 def device_limit(devices: Sequence[jax.Device], neighbours: int = 1) -> int:

@@ -104,3 +104,35 @@ def test_training_without_the_cpu_backend_is_refused_at_once(platform):
         ji.stream(lambda p, x: p["w"] @ x, params).close()
     finally:
         jax.config.update("jax_platforms", before)
+
+
+@pytest.fixture
+def container(monkeypatch):
+    monkeypatch.setattr("jinfinity.memory.cgroups.memory_limits", lambda root: [2 * GiB])
+
+
+@pytest.mark.parametrize("name", ["host_memory", "device_memory"])
+@pytest.mark.parametrize("size", ["900TiB", "300GiB"])
+def test_a_budget_that_cannot_be_meant_is_refused_with_one_that_works(name, size, container):
+    params, config = {"w": np.ones(3, np.float32)}, ji.Config(**{name: size})
+    makers = [
+        lambda config: ji.Engine(lambda p, x: p["w"] @ x, params, optax.sgd(1), config).close(),
+        lambda config: ji.stream(lambda p, x: p["w"] @ x, params, config).close(),
+    ]
+    makers += [lambda config: ji.offload(optax.adam(1), config)] * (name == "host_memory")
+    for make in makers:
+        with pytest.raises(ji.BudgetError, match=rf"{name} is \d00.0 .iB.* 2.0 GiB") as caught:
+            make(config)
+        make(ji.Config(**{name: re.search(rf"Lower {name} to (.*?),", str(caught.value))[1]}))
+    ji.plan(lambda p, x: p["w"] @ x, params, optax.sgd(1), config, params["w"])
+
+
+def test_a_generous_budget_is_kept_with_a_warning(container):
+    with pytest.warns(UserWarning, match="host_memory.* 2.0 GiB"):
+        assert budgets(ji.Config(host_memory="48GiB"), [Card()]).host_memory == 48 * GiB
+    config = ji.Config(device_memory="600MiB", host_memory="1GiB")
+    budgets(config, jax.devices()[:1])
+    budgets(config, [Card()] * 8, neighbours=2)
+    for devices, neighbours in ((jax.devices()[:2], 1), ([Card()], 3)):
+        with pytest.warns(UserWarning, match="host_memory"):
+            budgets(config, devices, neighbours)
