@@ -1,11 +1,14 @@
-"""Keeps the training text in a scratch file, in blocks that are tokenized when they are needed."""
+"""Keeps the training text in a file, in blocks that are tokenized when they are needed."""
 
+import contextlib
 import os
 import zlib
 from array import array
 from collections.abc import Callable, Iterable, Iterator
-from typing import IO
+from pathlib import Path
+from typing import IO, Self
 
+from jinfinity.core.errors import Error, as_error
 from jinfinity.core.sizes import KiB
 
 Encode = Callable[[str], list[int]]
@@ -18,7 +21,7 @@ _PIECE_END, _NEW_DOCUMENT = b"\xff", b"\xfe"
 class Corpus:
     """Documents that have been copied to `file`, as a sequence of blocks of about 128 KiB.
 
-    Only the blocks' offsets stay in memory. They take 64 KiB for each GiB of text.
+    Only the blocks' offsets and checksums stay in memory. They take 128 KiB for each GiB of text.
 
     Attributes:
         documents: The number of documents that are not empty.
@@ -27,24 +30,62 @@ class Corpus:
 
     def __init__(self, documents: Iterable[Iterable[str]], file: IO[bytes]) -> None:
         self._file = file
+        self._path: Path | None = None
         self._offsets = array("q", [0])
+        # The checksum of all that comes before each offset.
+        self._checksums = array("q", [0])
         self.documents = self.checksum = self.nbytes = 0
         for document in documents:
             for index, piece in enumerate(filter(None, document)):
                 if self.nbytes - self._offsets[-1] >= _BLOCK_BYTES:
-                    self._offsets.append(self.nbytes)
+                    self._end_block()
                 mark = _NEW_DOCUMENT + _PIECE_END if index == 0 and self.documents else b""
                 self.documents += index == 0
                 self.nbytes += file.write(stored := mark + piece.encode() + _PIECE_END)
                 self.checksum = zlib.crc32(stored, self.checksum)
-        self._offsets.append(self.nbytes)
+        self._end_block()
         file.flush()
+
+    def _end_block(self) -> None:
+        self._offsets.append(self.nbytes)
+        self._checksums.append(self.checksum)
+
+    def index(self) -> bytes:
+        """Returns what `from_index` needs besides the file."""
+        return (array("q", [self.documents]) + self._offsets + self._checksums).tobytes()
+
+    @classmethod
+    def from_index(cls, index: bytes, file: IO[bytes], path: Path) -> Self:
+        """Returns the corpus that `file` holds already. It is removed from `path` if damaged."""
+        corpus, numbers = cls((), file), array("q", index)
+        corpus._path = path
+        corpus.documents = numbers.pop(0)
+        half = len(numbers) // 2
+        corpus._offsets, corpus._checksums = numbers[:half], numbers[half:]
+        corpus.nbytes, corpus.checksum = numbers[half - 1], numbers[-1]
+        return corpus
 
     def __len__(self) -> int:
         return len(self._offsets) - 1
 
     def tokens(self, block: int, encode: Encode, separator: list[int]) -> Iterator[list[int]]:
         """Yields a block's tokens a piece at a time, with `separator` between documents."""
-        start, stop = self._offsets[block : block + 2]
-        for piece in os.pread(self._file.fileno(), stop - start, start).split(_PIECE_END)[:-1]:
+        for piece in self._read(block).split(_PIECE_END)[:-1]:
             yield separator if piece == _NEW_DOCUMENT else encode(piece.decode())
+
+    def _read(self, block: int) -> bytes:
+        start, stop = self._offsets[block : block + 2]
+        before, after = self._checksums[block : block + 2]
+        problem = "Cannot read the workdir's copy of the data"
+        advice = "Run the same command again, which makes a new copy."
+        try:
+            with as_error(problem, advice, OSError):
+                stored = os.pread(self._file.fileno(), stop - start, start)
+            if zlib.crc32(stored, before) != after:
+                raise Error(f"{problem}: it is damaged after byte {start}. {advice}")
+        except Error:
+            if self._path:
+                with contextlib.suppress(OSError):
+                    self._path.unlink()
+            raise
+        return stored

@@ -11,7 +11,7 @@ from typing import IO
 import numpy as np
 
 from jinfinity.checkpoint import folders
-from jinfinity.core.errors import Error
+from jinfinity.core.errors import Error, as_error
 from jinfinity.data.corpus import Corpus, Encode
 
 _TOKEN = np.dtype(np.int32)
@@ -51,7 +51,8 @@ class Sequences:
         row = b""
         offset = index * self._seq_len * _TOKEN.itemsize
         while missing := (self._seq_len + 1) * _TOKEN.itemsize - len(row):
-            part = os.pread(self._file.fileno(), missing, offset)
+            with as_error("Cannot read the tokens in the workdir", "Check its disk.", OSError):
+                part = os.pread(self._file.fileno(), missing, offset)
             row += part
             offset = (offset + len(part)) % (self.token_count * _TOKEN.itemsize)
         return np.frombuffer(row, _TOKEN)
@@ -89,6 +90,7 @@ class Batches:
 
     Attributes:
         segments: The number of segments in one epoch.
+        token_count: The number of tokens in the corpus. With several segments, it is an estimate.
         position: How many segments have been finished, and how many rows of the next are taken.
     """
 
@@ -103,21 +105,24 @@ class Batches:
         self._batch_size, self._seq_len = self.shape
         self.segments = -(-len(self.corpus) // _BLOCKS_IN_A_SEGMENT)
         self._order = grain.MapDataset.range(len(self.corpus)).shuffle(self.seed).repeat()
+        self._segment: int | None = None
         self._blocks: list[int] = []
         self.seek((0, 0))
-
-    @property
-    def token_count(self) -> int:
-        """The number of tokens in the corpus. With several segments, it is an estimate."""
-        return self._sequences.token_count * len(self.corpus) // len(self._blocks)
 
     def seek(self, position: Sequence[int]) -> None:
         """Moves to an earlier value of `position`, and tokenizes that segment if it is new."""
         segment, row = position
+        self._load(segment)
         self.position = segment, row
+
+    def _load(self, segment: int) -> None:
+        if segment == self._segment:
+            return
         count = len(self.corpus)
         span = range(segment * count // self.segments, (segment + 1) * count // self.segments)
         if (blocks := sorted(self._order[index] for index in span)) != self._blocks:
+            # If this fails, the file holds no whole segment.
+            self._segment, self._blocks = None, []
             encode, separator = self.tokenizer()
             pieces = (x for block in blocks for x in self.corpus.tokens(block, encode, separator))
             with folders.writing("the tokens in the workdir"):
@@ -127,14 +132,19 @@ class Batches:
             self._blocks = blocks
             self._sequences = Sequences(self.file, self._seq_len)
             self._rows = grain.MapDataset.source(self._sequences).shuffle(self.seed).repeat()
+            self.token_count = self._sequences.token_count * count // len(blocks)
+        self._segment = segment
 
     def take(self) -> np.ndarray:
-        """Returns the next batch, of shape `(batch_size, seq_len + 1)`."""
+        """Returns the next batch, `(batch_size, seq_len + 1)`. If it raises, `position` stays."""
+        segment, row = self.position
+        self._load(segment)
         rows = []
         for _ in range(self._batch_size):
-            if self.position[1] >= len(self._sequences):
-                self.seek((self.position[0] + 1, 0))
-            segment, row = self.position
+            if row >= len(self._sequences):
+                segment, row = segment + 1, 0
+                self._load(segment)
             rows.append(self._rows[segment * len(self._sequences) + row])
-            self.position = segment, row + 1
+            row += 1
+        self.position = segment, row
         return np.stack(rows)

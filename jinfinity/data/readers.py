@@ -1,11 +1,12 @@
 """Reads the documents in a file or a folder of files: text, JSON Lines or Parquet.
 
 To add a format, write a function that yields its records and list it in `_RECORD_READERS`.
+If a change gives other text for the same file, raise `_VERSION` in `checked.py`.
 """
 
 import io
 import json
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 
 from jinfinity.checkpoint.run_dir import METRICS_FILE
@@ -20,6 +21,8 @@ _ROWS_AT_ONCE = 64
 def files(path: Path | None) -> list[Path | None]:
     """Returns `path` itself, or for a folder its data files at any depth, sorted by name."""
     if path is None or not path.is_dir():
+        if path and path.suffix.lower() in (".json", ".csv", ".tsv"):
+            print_note(f"{path} is read as plain text. For its records, save it as .jsonl.")
         return [path]
     found = sorted(_under(path, set()))
     if others := [x for x in found if x.suffix.lower() not in _IN_A_FOLDER]:
@@ -49,12 +52,18 @@ def read(path: Path | None, column: str) -> Iterator[Iterator[str]]:
         path: A file or a folder, or None for Python's manual. A text file is one document.
         column: The field that holds the text, in formats where each record is a document.
     """
-    for file in files(path):
+    found = files(path)
+    return read_files(found, column, may_be_blank=found != [path])
+
+
+def read_files(
+    found: Iterable[Path | None], column: str, *, may_be_blank: bool
+) -> Iterator[Iterator[str]]:
+    """Does the work of `read` on the result of `files`. Only a folder's files may be blank."""
+    for file in found:
         suffix = file.suffix.lower() if file else ""
-        if suffix in (".json", ".csv", ".tsv"):
-            print_note(f"{file} is read as plain text. For its records, save it as .jsonl.")
         if file is None or suffix not in _RECORD_READERS:
-            yield text.read_pieces(file, may_be_blank=file != path)
+            yield text.read_pieces(file, may_be_blank=may_be_blank)
             continue
         for place, record in _RECORD_READERS[suffix](file, column):
             if not isinstance(record, dict) or column not in record:
@@ -95,7 +104,7 @@ def _read_parquet(file: Path, column: str) -> Iterator[tuple[str, object]]:
             batches = table.iter_batches(_ROWS_AT_ONCE, columns=[column], use_threads=False)
             for number, row in enumerate((x for batch in batches for x in batch.to_pylist()), 1):
                 yield f"{file}, row {number},", row
-    except (OSError, pyarrow.ArrowException) as error:
+    except (OSError, UnicodeError, pyarrow.ArrowException) as error:
         raise Error(f"Cannot read {file} as Parquet: {cause_of(error)}. Copy it again.") from error
     pyarrow.default_memory_pool().release_unused()
 

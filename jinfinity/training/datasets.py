@@ -3,16 +3,17 @@
 import contextlib
 import math
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import jax
 import numpy as np
 
 from jinfinity.checkpoint import folders
+from jinfinity.checkpoint.run_dir import METRICS_FILE
 from jinfinity.core.errors import Error
-from jinfinity.data import loader, readers
-from jinfinity.data.corpus import Corpus, Encode
+from jinfinity.data import checked, loader
+from jinfinity.data.corpus import Encode
 from jinfinity.engine.engine import Engine
 from jinfinity.models.hf.export import TOKENIZER_FILE
 from jinfinity.models.hf.tokenizer import Tokenizer
@@ -30,23 +31,54 @@ def open_batches(
 ) -> loader.Batches:
     """Reads and checks the data at `path`, and returns its batches, which last as long as `stack`.
 
-    The text and its tokens go to unnamed files in `folder`, which even a killed run leaves clean.
+    A run that can be resumed keeps its checked copy of the text in `folder`, for the next start.
+    The tokens go to an unnamed file there.
     """
 
     def tokenizer() -> tuple[Encode, list[int]]:
         origin = f"{TOKENIZER_FILE} of {settings.model}"
-        encode = Tokenizer(model.extra_files[TOKENIZER_FILE], origin).encode
+        loaded = Tokenizer(model.extra_files[TOKENIZER_FILE], origin)
+
+        def encode(text: str) -> list[int]:
+            # Before 1.0, tokenizers raises nothing narrower than Exception.
+            try:
+                return loaded.encode(text)
+            except Exception as error:
+                raise Error(
+                    f"{origin} cannot encode the text that begins {text[:40]!r}: {error}. "
+                    "Remove that text, or use a model whose tokenizer takes it."
+                ) from error
+
         end = model.config.get("eos_token_id")
         return encode, encode("\n") if end is None else np.ravel(end)[:1].tolist()
 
+    copy = folder / ("data.checked" if path == settings.data else "eval_data.checked")
+    stack.enter_context(_undone_if_refused(copy, folder / METRICS_FILE))
+    corpus = checked.open_corpus(path, settings.text_column, copy, settings.keep > 0, stack)
     with folders.writing(folder):
-        text, tokens = (stack.enter_context(tempfile.TemporaryFile(dir=folder)) for _ in "ab")  # noqa: SIM115
-        corpus = Corpus(readers.read(path, settings.text_column), text)
+        tokens = stack.enter_context(tempfile.TemporaryFile(dir=folder))  # noqa: SIM115
     if not corpus.documents:
         raise Error(f"{path} has no text in it. Give data with something to learn from.")
     shape = settings.batch_size, settings.seq_len
     vocab_size = model.abstract.vocab_size
     return loader.Batches(corpus, tokenizer, vocab_size, tokens, shape, settings.seed)
+
+
+@contextlib.contextmanager
+def _undone_if_refused(copy: Path, metrics: Path) -> Iterator[None]:
+    """Removes a copy that the block made, if it fails before a step has been logged."""
+
+    def version(path: Path) -> tuple[int, int] | None:
+        return (path.stat().st_size, path.stat().st_mtime_ns) if path.exists() else None
+
+    old_copy, old_metrics = version(copy), version(metrics)
+    try:
+        yield
+    except BaseException:
+        with contextlib.suppress(OSError):
+            if version(metrics) == old_metrics and version(copy) != old_copy:
+                copy.unlink()
+        raise
 
 
 class HeldOut:
