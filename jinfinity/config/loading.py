@@ -53,8 +53,8 @@ def load_config(source: str | os.PathLike[str] | Mapping[str, Any] | Any) -> Con
         warnings.warn("\n".join(found.notes), stacklevel=2)
     given = found.values if is_bare else engine
     # Python and gin read 1e3 as a float.
-    whole = {key: int(x) for key, x in given.items() if isinstance(x, float) and x.is_integer()}
-    return Config(**given | whole)
+    given |= {key: int(x) for key, x in given.items() if isinstance(x, float) and x.is_integer()}
+    return Config(**given)
 
 
 def read(source: object) -> ConfigValues:

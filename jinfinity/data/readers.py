@@ -52,15 +52,15 @@ def read(path: Path | None, column: str) -> Iterator[Iterator[str]]:
         path: A file or a folder, or None for Python's manual. A text file is one document.
         column: The field that holds the text, in formats where each record is a document.
     """
-    found = files(path)
-    return read_files(found, column, may_be_blank=found != [path])
+    paths = files(path)
+    return read_files(paths, column, may_be_blank=paths != [path])
 
 
 def read_files(
-    found: Iterable[Path | None], column: str, *, may_be_blank: bool
+    paths: Iterable[Path | None], column: str, *, may_be_blank: bool
 ) -> Iterator[Iterator[str]]:
     """Does the work of `read` on the result of `files`. Only a folder's files may be blank."""
-    for file in found:
+    for file in paths:
         suffix = file.suffix.lower() if file else ""
         if file is None or suffix not in _RECORD_READERS:
             yield text.read_pieces(file, may_be_blank=may_be_blank)
