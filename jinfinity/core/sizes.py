@@ -1,5 +1,6 @@
 """Byte counts, as users write and read them."""
 
+import itertools
 import math
 import numbers
 import re
@@ -32,12 +33,30 @@ def parse_size(size: object, name: str) -> int:
     return int(count)
 
 
-def format_size(count: int) -> str:
-    """A size as text. It is rounded up, so that a budget copied from a message is enough."""
+def format_size(count: int, decimals: int = 1) -> str:
+    """A size as text. It is rounded up, so that a budget copied from a message is enough.
+
+    Sizes that a message compares go through `format_sizes`.
+    """
     for name, unit in (("TiB", TiB), ("GiB", GiB), ("MiB", MiB), ("KiB", KiB)):
         if count >= unit:
-            return f"{-(-count * 10 // unit) / 10:.1f} {name}"
+            whole, part = divmod(-(-count * 10**decimals // unit), 10**decimals)
+            return f"{whole}.{part:0{decimals}} {name}"
     return f"{count} B"
+
+
+def format_sizes(*counts: int) -> list[str]:
+    """Sizes as text, with as many decimals as it takes for each to read less than a larger one."""
+    pairs = [(a, b) for a, b in itertools.pairwise(sorted({*counts})) if a > 0]
+    # The last resolves one byte of a TiB.
+    fine = (n for n in range(1, 13) if all(rounded_up(a, n) < b for a, b in pairs))
+    decimals = next(fine, 13)
+    return [format_size(count, decimals) for count in counts]
+
+
+def rounded_up(count: int, decimals: int = 1) -> int:
+    """The size that a user gets by copying `format_size(count)` into a setting."""
+    return parse_size(format_size(count, decimals), "size")
 
 
 def power_of_two(count: int) -> int:

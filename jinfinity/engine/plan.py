@@ -27,6 +27,7 @@ from jinfinity.engine.params import Weights
 from jinfinity.engine.requests import Loss, step_request, trace_training
 from jinfinity.memory.budgets import Budgets, budgets_within, device_limit, host_limit
 from jinfinity.planning import gpu_compiler
+from jinfinity.planning.bounds import check_micro_batches
 from jinfinity.planning.hardware import Hardware, HardwareLike, find_hardware, typical, typical_of
 from jinfinity.planning.machine import MachineShare, compile_only_devices
 from jinfinity.planning.report import Plan, report
@@ -72,6 +73,7 @@ def plan(
     """
     loss = Loss(loss_fn, has_aux)
     check_config(config)
+    check_micro_batches(config)
     check_cpu_backend()
     on = functools.partial(_plan, loss, params, optimizer, config, rest)
     if hardware is None:
@@ -135,7 +137,7 @@ def _plan(
         search.precompile(limits)
         update = training()
         with user_errors("Differentiating or compiling the function"):
-            plan = search.fit(limits, update)
+            plan = search.fit(limits, update, room.most if room else None)
     if room:
         room.check_swap(plan.stored("nvme"))
     size = next((x.shape[0] for x in jax.tree.leaves(batch) if getattr(x, "shape", ())), 0)

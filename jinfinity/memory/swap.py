@@ -12,7 +12,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from jinfinity.core.errors import BudgetError, Error, as_error
-from jinfinity.core.sizes import format_size
+from jinfinity.core.sizes import format_size, format_sizes
 
 _SWAP = "jinfinity-swap-"
 _LOCK = "jinfinity.lock"
@@ -52,10 +52,13 @@ def check_free(nvme_dirs: Sequence[Path], need: int, reusable: int = 0) -> None:
     room = share + reusable // len(nvme_dirs)
     if need > room:
         each = " in each directory" * (len(nvme_dirs) > 1)
+        needed, free = format_sizes(need, room)
+        # Directories on one disk share what is freed there.
+        sharing = sum(path.stat().st_dev == fullest.stat().st_dev for path in nvme_dirs)
         raise BudgetError(
-            f"The swap files need {format_size(need)}{each}, but the disk of nvme_dir "
-            f"{fullest} has {format_size(room)} free. Free {format_size(need - room)} "
-            "there, set nvme_dir to a larger disk, or raise host_memory."
+            f"The swap files need {needed}{each}, but the disk of nvme_dir {fullest} has {free} "
+            f"free{' for each' * (sharing > 1)}. Free {format_size(sharing * (need - room))} "
+            "there, set nvme_dir to a larger disk, or raise host_memory and set no tier to 'nvme'."
         )
 
 

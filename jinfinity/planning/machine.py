@@ -10,7 +10,7 @@ import jax
 from jinfinity.config import Config
 from jinfinity.core import compat
 from jinfinity.core.errors import BudgetError
-from jinfinity.core.sizes import GiB, format_size
+from jinfinity.core.sizes import GiB, format_size, format_sizes
 from jinfinity.distributed.sharding import DeviceMesh, assign_to_nodes
 from jinfinity.memory.budgets import ALLOCATOR_SHARE, Budgets, budgets_within
 from jinfinity.planning import gpu_compiler
@@ -26,6 +26,7 @@ class MachineShare:
     Attributes:
         share: The devices that the plan uses on a node, with their share of its host and disks.
         budgets: The configured budgets, or else those that an engine would detect on `share`.
+        most: The largest budgets that may be configured.
     """
 
     def __init__(self, machine: Hardware, device_mesh: DeviceMesh, config: Config) -> None:
@@ -42,21 +43,20 @@ class MachineShare:
             self._allocated = int(machine.device_memory * ALLOCATOR_SHARE)
         limits = Budgets(self._allocated, self.share.host_memory)
         self.budgets = budgets_within(config, machine.platform, limits)
+        # A configured `host_memory` may exceed the share.
+        self.most = Budgets(self._allocated, machine.host_memory)
         self._check_budgets()
 
     def _check_budgets(self) -> None:
-        """Compares with the whole host, since a configured `host_memory` may exceed the share."""
         machine = self._machine
-        limits = Budgets(self._allocated, machine.host_memory)
-        for name, budget, limit in zip(Budgets._fields, self.budgets, limits, strict=True):
+        for name, budget, limit in zip(Budgets._fields, self.budgets, self.most, strict=True):
             if budget > limit:
-                has = format_size(getattr(machine, name))
+                given, has, _ = format_sizes(budget, getattr(machine, name), limit)
                 if limit < getattr(machine, name):
                     # Rounded down, so that it can be copied.
                     has += f", of which XLA's allocator takes {limit * 10 // GiB / 10} GiB"
                 raise BudgetError(
-                    f"{name} is {format_size(budget)}, but {machine.name} has {has}. "
-                    "Lower it, or leave it unset."
+                    f"{name} is {given}, but {machine.name} has {has}. Lower it, or leave it unset."
                 )
 
     def check_state(self, weights: Sequence[jax.ShapeDtypeStruct], training: TrainingSpec) -> None:
@@ -66,31 +66,31 @@ class MachineShare:
         host = self._nodes * self.budgets.host_memory
         disks = self._nodes * self.share.nvme_bytes
         memory = self._nodes * (self.share.devices * self._allocated + self._machine.host_memory)
-        cause = (
-            f"The weights, optimizer state and stored gradients need {format_size(need)}, but "
-            f"{f'{self._nodes} x ' * (self._nodes > 1)}{self._name} has {format_size(devices)} "
-            f"of device_memory"
-        )
         has_disk = self._config.nvme_dir is not None
         # If larger budgets would do without the disk, the search for a plan finds them.
         if need <= (devices + host + disks if has_disk else memory):
             return
+        needed, *sizes = format_sizes(need, devices, host, disks)
+        cause = (
+            f"The weights, optimizer state and stored gradients need {needed}, but "
+            f"{f'{self._nodes} x ' * (self._nodes > 1)}{self._name} has {sizes[0]} of device_memory"
+        )
         if need <= devices + host + disks:
             raise BudgetError(
-                f"{cause} and {format_size(host)} of host_memory, and nvme_dir is not set. "
-                f"Set it, to use the {format_size(disks)} of disk."
+                f"{cause} and {sizes[1]} of host_memory, and nvme_dir is not set. "
+                f"Set it, to use the {sizes[2]} of disk."
             )
         raise BudgetError(
-            f"{cause}, {format_size(host)} of host_memory and {format_size(disks)} of disk. "
-            + self._advice(need)
+            f"{cause}, {sizes[1]} of host_memory and {sizes[2]} of disk. {self._advice(need)}"
         )
 
     def check_swap(self, need: int) -> None:
         """Refuses swap files of this size on each node, if the disks are smaller."""
         if need > self.share.nvme_bytes:
+            needed, has = format_sizes(need, self.share.nvme_bytes)
             raise BudgetError(
-                f"The swap files need {format_size(need)} on each node, but {self._name} has "
-                f"{format_size(self.share.nvme_bytes)} of disk. {self._advice(self._nodes * need)}"
+                f"The swap files need {needed} on each node, but {self._name} has "
+                f"{has} of disk. {self._advice(self._nodes * need)}"
             )
 
     def _advice(self, need: int) -> str:

@@ -10,21 +10,20 @@ Only XLA knows how much memory a stage needs, so the search tries and corrects:
 4. Once they fit, halve the stages whose temporaries are too large a block for an accelerator. Then
    use spare memory to turn off activation checkpointing for the last stages' matrix products.
 
-When smaller stages no longer help, the budgets are raised until a plan fits, so that the error can
-name settings that are known to work.
+If that fails, the last resort is the *finest cut*, in which each stage has one use of weights. It
+does not depend on the budgets, so compiling it once shows which budgets are certain to fit, and the
+error names those. Budgets below the bounds of `bounds.py` go straight there.
 """
 
 import bisect
 import contextlib
+import copy
 import itertools
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-
-from jax.sharding import Sharding
 
 from jinfinity.compiler import autodiff
 from jinfinity.compiler.executables import ExecutableCache, start_compiling
-from jinfinity.compiler.graph import Graph, Value, gc_paused
+from jinfinity.compiler.graph import gc_paused
 from jinfinity.compiler.microbatches import with_micro_batches
 from jinfinity.compiler.partition import Stage, cut, halved
 from jinfinity.compiler.program import Program
@@ -32,15 +31,18 @@ from jinfinity.compiler.spmd import scattered, sharded
 from jinfinity.compiler.windows import Windowed, windowed
 from jinfinity.config import Config
 from jinfinity.core.errors import BudgetError
-from jinfinity.core.sizes import GiB, MiB, format_size, parse_size, power_of_two
+from jinfinity.core.sizes import GiB, MiB, power_of_two, rounded_up
 from jinfinity.memory.budgets import Budgets
 from jinfinity.planning import placement
-from jinfinity.planning.chunks import Layout, StoragePolicy, TrainingSpec, ZeroSharding, lay_out
-from jinfinity.planning.diagnostics import FitFailure, diagnose, explain, finer_tiles_may_help
+from jinfinity.planning.bounds import Bounds, lower_bounds
+from jinfinity.planning.chunks import TrainingSpec, lay_out
+from jinfinity.planning.diagnostics import FitFailure, diagnose, finer_tiles_may_help
 from jinfinity.planning.hardware import Hardware
 from jinfinity.planning.placement import ExecutionPlan, ShortfallError
+from jinfinity.planning.refusals import Refusal, check_batch, other_tiers
+from jinfinity.planning.request import PlanRequest as PlanRequest
 from jinfinity.planning.simulation import COMPUTE
-from jinfinity.planning.work import Placement, Workload
+from jinfinity.planning.work import Workload
 
 # A visit holds its weights, their gradient and two moments, while the next ones arrive.
 _STAGES_PER_BUDGET = 6
@@ -52,33 +54,10 @@ _LARGEST_LINKED_STAGE = 2 * GiB
 # transfers running ahead, a block of a third of the budget may find no gap.
 _TEMPORARIES_PER_BUDGET = 8
 _CHUNK_BYTES = 16 * MiB
-
-
-@dataclass(frozen=True)
-class PlanRequest:
-    """A traced function to plan for, and the constraints on its plan.
-
-    Attributes:
-        model: The traced function, whose first inputs are the leaves of the weights.
-        names: The name of each of those leaves.
-        shardings: The sharding of each of the program's inputs.
-        shared: For each input after the weights, whether all micro-batches get the same one.
-        layout: The layout of existing state, which the plan must keep.
-        placement: Where that state is.
-    """
-
-    model: Graph
-    names: Sequence[str]
-    zero: ZeroSharding
-    shardings: Sequence[Sharding]
-    shared: Sequence[bool] = ()
-    layout: Layout | None = None
-    placement: Placement | None = None
-    storage: StoragePolicy = field(default_factory=StoragePolicy)
-
-    @property
-    def leaves(self) -> Sequence[Value]:
-        return self.model.inputs[: len(self.names)]
+# The finest cut's tiles are a few times an activation, up to this size, since smaller ones would
+# save little. A large model, or a tiny one with few rows, gets larger tiles to be quick to plan.
+_FINEST_TILE = 64 * MiB
+_FINEST_TILES = 512
 
 
 class PlanSearch:
@@ -96,68 +75,160 @@ class PlanSearch:
         self._works: dict[int, Workload] = {}
         self._limits: dict[int, int] = {}
         self._floats = frozenset(i for i, leaf in enumerate(request.leaves) if leaf.is_inexact)
-        self._weight_bytes = weights = sum(value.nbytes for value in request.leaves)
-        # Finer windows than this would cost far more to plan and run than they could save.
-        self._min_limit = power_of_two(max(min(weights >> 7, 4 * MiB), weights >> 16, 256))
 
     def precompile(self, budgets: Budgets) -> None:
         """Starts compiling the likeliest stages in the background, while the caller goes on."""
         # With a leaf that will turn out to be frozen, the loss may have no derivative.
         with contextlib.suppress(Exception):
+            if not self._bounds(None).allow(budgets, self._config):
+                return
             limit, bulk_limit = self._first_limits(budgets)
             program = self._program(limit, self._cut(limit, bulk_limit), self._floats)
             start_compiling(call.executable for call in program.calls())
 
     @gc_paused()
-    def fit(self, budgets: Budgets, training: TrainingSpec | None) -> ExecutionPlan:
+    def fit(
+        self, budgets: Budgets, training: TrainingSpec | None, most: Budgets | None = None
+    ) -> ExecutionPlan:
         """Plans a training step, or a forward pass if `training` is None.
 
+        Args:
+            most: The largest budgets that the machine allows. An error suggests none above them.
+
         Raises:
-            BudgetError: If no plan fits. It names budgets that have been checked to fit.
+            BudgetError: If no plan fits. The settings that it names have been checked to fit.
         """
-        outcome = first = self._attempt(budgets, training)
-        if isinstance(first, ExecutionPlan):
-            if self._hardware.has_link:
-                first = self._with_small_temporaries(first, budgets, training)
-            may_keep = training and self._config.activation_tier in ("auto", "device")
-            return self._with_saved_products(first, budgets, training) if may_keep else first
-        enough = budgets
-        while isinstance(outcome, FitFailure):
-            setting, need = outcome.shortfall.setting, outcome.shortfall.need
-            enough = enough._replace(**{setting: parse_size(format_size(need), setting)})
-            outcome = self._attempt(enough, training)
-        raise BudgetError(explain(first, budgets, enough, self._config, self._request.names))
+        bounds = self._bounds(training)
+        check_batch(bounds, budgets, self._config, trains=training is not None)
+        plan: ExecutionPlan | FitFailure | None = None
+        if bounds.allow(budgets, self._config):
+            plan = self._attempt(budgets, training)
+        if isinstance(plan, FitFailure):
+            finest = self._try(self._finest(bounds, training), budgets)
+            plan = finest if isinstance(finest, ExecutionPlan) else plan
+        if not isinstance(plan, ExecutionPlan):
+            plan = self._refuse(plan, bounds, budgets, training, most)
+        if self._hardware.has_link:
+            plan = self._with_small_temporaries(plan, budgets, training)
+        may_keep = training and self._config.activation_tier in ("auto", "device")
+        return self._with_saved_products(plan, budgets, training) if may_keep else plan
+
+    def _refuse(
+        self,
+        failure: FitFailure | None,
+        bounds: Bounds,
+        budgets: Budgets,
+        training: TrainingSpec | None,
+        most: Budgets | None,
+    ) -> ExecutionPlan:
+        """Raises `BudgetError`, unless the plan that is found for larger budgets fits these too.
+
+        Args:
+            failure: How the search ended, or None if it was skipped.
+        """
+        config = self._config
+        is_tight = bounds.least(0, config).device_memory > budgets.device_memory
+        if failure and failure.shortfall.setting == "device_memory":
+            # The finest cut has the most activations, so it is far from the best if they must stay.
+            is_tight = config.activation_tier != "device"
+        enough, plan = self._enough(bounds, budgets, training, is_tight=is_tight)
+        raised = [
+            x for x, old, new in zip(Budgets._fields, budgets, enough, strict=True) if new > old
+        ]
+        if not failure or failure.shortfall.setting not in raised:
+            outcome = self._try(plan.work, budgets)
+            if isinstance(outcome, ExecutionPlan):
+                return outcome
+            failure = outcome
+        tiers = None
+        for changed in other_tiers(config, failure.shortfall.setting):
+            # Programs do not depend on the tiers, so the copy shares those that are compiled.
+            search = copy.copy(self)
+            search._config = changed  # noqa: SLF001
+            if bounds.allow(budgets, changed):
+                found = search._check(bounds, budgets, training, is_tight=is_tight)  # noqa: SLF001
+                if isinstance(found, ExecutionPlan):
+                    tiers = changed, found
+                    break
+        refusal = Refusal(failure, bounds, budgets, enough, config, self._request.names, tiers)
+        raise BudgetError(refusal.message(most))
+
+    def _enough(
+        self, bounds: Bounds, budgets: Budgets, training: TrainingSpec | None, *, is_tight: bool
+    ) -> tuple[Budgets, ExecutionPlan]:
+        """Raises the budgets until a plan fits. `is_tight` says that the device is short."""
+        least = bounds.least(budgets.device_memory, self._config).host_memory
+        if not is_tight and least > budgets.host_memory:
+            budgets = budgets._replace(host_memory=rounded_up(least))
+        is_tight = is_tight or self._first_limits(budgets)[0] < self._finest_limit(bounds)
+        while True:
+            outcome = self._check(bounds, budgets, training, is_tight=is_tight)
+            if isinstance(outcome, ExecutionPlan):
+                return budgets, outcome
+            shortfall = outcome.shortfall
+            budgets = budgets._replace(**{shortfall.setting: rounded_up(shortfall.need)})
+
+    def _check(
+        self, bounds: Bounds, budgets: Budgets, training: TrainingSpec | None, *, is_tight: bool
+    ) -> ExecutionPlan | FitFailure:
+        """A quick part of what `fit` tries, so that if this finds a plan then `fit` does too."""
+        if is_tight or self._first_limits(budgets)[0] < self._finest_limit(bounds):
+            return self._try(self._finest(bounds, training), budgets)
+        return self._attempt(budgets, training, spares_host=False)
+
+    def _bounds(self, training: TrainingSpec | None) -> Bounds:
+        return lower_bounds(self._request, training, self._config, self._executables.device_mesh)
+
+    def _finest_limit(self, bounds: Bounds) -> int:
+        tile = min(4 * (bounds.activation + bounds.inputs), _FINEST_TILE)
+        tile = max(tile, min(bounds.weights // 16, MiB))
+        tile = max(tile, min(bounds.weights // _FINEST_TILES, _LARGEST_LINKED_STAGE))
+        return max(power_of_two(tile), bounds.min_limit)
+
+    def _finest(self, bounds: Bounds, training: TrainingSpec | None) -> Workload:
+        limit = self._finest_limit(bounds)
+        return self._work(limit, self._cut(limit, 0), training)
 
     def _first_limits(self, budgets: Budgets) -> tuple[int, int]:
         """The first limits on a stage's weights and on its bulk, which the devices share."""
-        limit = max(power_of_two(min(budgets) // _STAGES_PER_BUDGET), self._min_limit)
-        if self._weight_bytes > limit:
+        limit = max(power_of_two(min(budgets) // _STAGES_PER_BUDGET), self._request.min_limit)
+        if self._request.weight_bytes > limit:
             limit = min(limit, _LARGEST_LINKED_STAGE if self._hardware.has_link else _LARGEST_STAGE)
         return limit, budgets.device_memory * self._executables.device_mesh.count
 
     def _attempt(
-        self, budgets: Budgets, training: TrainingSpec | None
+        self, budgets: Budgets, training: TrainingSpec | None, *, spares_host: bool = True
     ) -> ExecutionPlan | FitFailure:
-        """Shrinks the stages until they fit, or else returns the failure that came closest."""
+        """Shrinks the stages until they fit, or else returns the failure that came closest.
+
+        Args:
+            spares_host: Whether to shrink them for the host's sake too.
+        """
         limit, bulk_limit = self._first_limits(budgets)
         closest: dict[str, FitFailure] = {}
         while True:
-            work = self._work(limit, self._cut(limit, bulk_limit), training)
-            try:
-                return self._place(work, budgets)
-            except ShortfallError as shortfall:
-                failure = diagnose(shortfall, work, limit)
+            failure = self._try(self._work(limit, self._cut(limit, bulk_limit), training), budgets)
+            if isinstance(failure, ExecutionPlan):
+                return failure
             setting, need = failure.shortfall.setting, failure.shortfall.need
+            if setting == "host_memory" and not spares_host:
+                return failure
             stage = failure.stage
             if setting not in closest or need < closest[setting].shortfall.need:
                 closest[setting] = failure
             budget = getattr(budgets, setting)
             if setting == "device_memory" and len(stage.users) > 1 and stage.bulk:
                 bulk_limit = min(bulk_limit, int(stage.bulk * min(max(budget / need, 0.5), 0.8)))
-            elif limit > self._min_limit and finer_tiles_may_help(failure, budget):
+            elif limit > self._request.min_limit and finer_tiles_may_help(failure, budget):
                 limit //= 2
             else:
                 return closest[setting]
+
+    def _try(self, work: Workload, budgets: Budgets) -> ExecutionPlan | FitFailure:
+        try:
+            return self._place(work, budgets)
+        except ShortfallError as shortfall:
+            return diagnose(shortfall, work, self._limits[id(work.program)])
 
     def _place(self, work: Workload, budgets: Budgets) -> ExecutionPlan:
         return placement.place(work, budgets, self._config, self._request.placement, self._hardware)

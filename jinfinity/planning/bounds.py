@@ -1,0 +1,119 @@
+"""Lower bounds on what any plan needs. They come from shapes alone, so they cost no compiling."""
+
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+
+from jinfinity.compiler.graph import Graph, Value, from_jaxpr
+from jinfinity.config import Config
+from jinfinity.core import compat
+from jinfinity.core.errors import BudgetError
+from jinfinity.distributed.sharding import DeviceMesh
+from jinfinity.memory.budgets import Budgets
+from jinfinity.planning.chunks import TrainingSpec
+from jinfinity.planning.machine import state_bytes
+from jinfinity.planning.request import PlanRequest
+
+# A schedule has an action for every stage of every micro-batch, and is written out in full.
+_MOST_MICRO_BATCHES = 1 << 16
+
+
+@dataclass(frozen=True)
+class Bounds:
+    """The sizes that no way of cutting a model avoids.
+
+    Attributes:
+        rows: The rows of the batch that each device computes on at once, or 1 if it has none.
+        inputs: The bytes of the arguments on each device, for all micro-batches.
+        activation: The bytes of the largest activation that a device must hold whole.
+        weights: The bytes of the weights, on all devices together.
+        state: The same with the optimizer's state and the stored gradients.
+        min_limit: The smallest limit on a stage's weights that the search tries.
+        in_place: Whether the weights can be read from where they are, in place of a disk.
+    """
+
+    rows: int
+    inputs: int
+    activation: int
+    weights: int
+    state: int
+    min_limit: int
+    in_place: bool
+    device_mesh: DeviceMesh
+
+    def forced(self, tier: str, config: Config) -> int:
+        """The bytes that the tier settings put in `tier`, on all devices together."""
+        total = self.weights * (config.param_tier == tier)
+        return total + (self.state - self.weights) * (config.optimizer_tier == tier)
+
+    def least(self, device_memory: int, config: Config) -> Budgets:
+        """Budgets below which nothing fits. The host's holds what `device_memory` cannot."""
+        devices, processes = self.device_mesh.count, len(self.device_mesh.processes)
+        device = self.inputs + self.activation + self.forced("device", config) // devices
+        host = self.forced("host", config)
+        if config.nvme_dir is None and not self.in_place:
+            host = max(host, self.state - devices * device_memory)
+        if self.weights > 2 * devices * device_memory:
+            # Most chunks pass through the host, and any two in a row exceed half of the limit.
+            host = max(host, self.min_limit // 4 + 1)
+        return Budgets(device, host // processes)
+
+    def allow(self, budgets: Budgets, config: Config) -> bool:
+        least = self.least(budgets.device_memory, config)
+        return all(need <= budget for need, budget in zip(least, budgets, strict=True))
+
+
+def lower_bounds(
+    request: PlanRequest, training: TrainingSpec | None, config: Config, device_mesh: DeviceMesh
+) -> Bounds:
+    """The bounds for a training step, or for a forward pass if `training` is None."""
+    arguments = request.model.inputs[len(request.names) :]
+    pairs = zip(arguments, request.shardings, strict=False)
+    shards = [Value(sharding.shard_shape(x.shape), x.dtype) for x, sharding in pairs]
+    inputs = sum(shard.nbytes for shard in shards)
+    if request.shared:
+        shards = [x for x, is_shared in zip(shards, request.shared, strict=True) if not is_shared]
+        inputs += (config.micro_batches - 1) * sum(shard.nbytes for shard in shards)
+    rows = next((shard.shape[0] for shard in shards if shard.shape), 1)
+    largest = max(_activations(request.model, arguments), default=0) // device_mesh.count
+    weights = state = request.weight_bytes
+    if training:
+        state = state_bytes([leaf.abstract() for leaf in request.leaves], training)
+    return Bounds(
+        rows=max(rows, 1),
+        inputs=inputs,
+        # It may be one of the inputs.
+        activation=max(largest - inputs, 0),
+        weights=weights,
+        state=state,
+        min_limit=request.min_limit,
+        in_place=request.storage.in_place,
+        device_mesh=device_mesh,
+    )
+
+
+def _activations(graph: Graph, arguments: Collection[Value]) -> Iterator[int]:
+    """For each matrix product that depends on `arguments`, the bytes that even its tiles keep.
+
+    Tiling divides either its operand or its result, and leaves the other whole.
+    """
+    dependent = set(arguments)
+    for op in graph.of(graph.outputs).ops:
+        if not (operands := dependent.intersection(op.inputs)):
+            continue
+        dependent.update(op.outputs)
+        if op.name == "dot_general":
+            yield min(value.nbytes for value in (*operands, *op.outputs))
+        elif op.name in ("scan", *compat.REMATS):
+            body = from_jaxpr(compat.body(op.params))
+            pairs = zip(body.inputs, op.inputs, strict=True)
+            yield from _activations(body, [inner for inner, outer in pairs if outer in operands])
+
+
+def check_micro_batches(config: Config) -> None:
+    """Refuses more micro-batches than can be planned, before the batch is split into them."""
+    if config.micro_batches > _MOST_MICRO_BATCHES:
+        raise BudgetError(
+            f"micro_batches={config.micro_batches} is too many to plan, since a schedule lists "
+            f"every stage of each. Use at most {_MOST_MICRO_BATCHES}, and a smaller batch if "
+            "each is then too large."
+        )

@@ -1,0 +1,48 @@
+"""What the planner is asked to fit."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from jax.sharding import Sharding
+
+from jinfinity.compiler.graph import Graph, Value
+from jinfinity.core.sizes import MiB, power_of_two
+from jinfinity.planning.chunks import Layout, StoragePolicy, ZeroSharding
+from jinfinity.planning.work import Placement
+
+
+@dataclass(frozen=True)
+class PlanRequest:
+    """A traced function to plan for, and the constraints on its plan.
+
+    Attributes:
+        model: The traced function, whose first inputs are the leaves of the weights.
+        names: The name of each of those leaves.
+        shardings: The sharding of each of the program's inputs.
+        shared: For each input after the weights, whether all micro-batches get the same one.
+        layout: The layout of existing state, which the plan must keep.
+        placement: Where that state is.
+    """
+
+    model: Graph
+    names: Sequence[str]
+    zero: ZeroSharding
+    shardings: Sequence[Sharding]
+    shared: Sequence[bool] = ()
+    layout: Layout | None = None
+    placement: Placement | None = None
+    storage: StoragePolicy = field(default_factory=StoragePolicy)
+
+    @property
+    def leaves(self) -> Sequence[Value]:
+        return self.model.inputs[: len(self.names)]
+
+    @property
+    def weight_bytes(self) -> int:
+        return sum(value.nbytes for value in self.leaves)
+
+    @property
+    def min_limit(self) -> int:
+        """The least limit on a stage's weights. A finer one would cost more than it could save."""
+        weights = self.weight_bytes
+        return power_of_two(max(min(weights >> 7, 4 * MiB), weights >> 16, 256))
