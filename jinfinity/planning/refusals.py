@@ -39,13 +39,13 @@ def check_batch(bounds: Bounds, budgets: Budgets, config: Config, *, trains: boo
     )
 
 
-def other_tiers(config: Config, setting: str) -> Iterator[Config]:
+def other_tiers(config: Config, setting: str, *, may_swap: bool) -> Iterator[Config]:
     """Changes to the tiers that may relieve the budget `setting`, the smaller ones first."""
     forced = [x for x in _TIERS if getattr(config, x) == setting.removesuffix("_memory")]
     auto = dataclasses.replace(config, **dict.fromkeys(forced, "auto"))  # type: ignore[arg-type]
     if forced:
         yield auto
-    if config.nvme_dir is None and (forced or setting == "host_memory"):
+    if may_swap and config.nvme_dir is None and (forced or setting == "host_memory"):
         yield dataclasses.replace(auto, nvme_dir="any")
 
 

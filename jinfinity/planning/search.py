@@ -140,18 +140,32 @@ class PlanSearch:
             if isinstance(outcome, ExecutionPlan):
                 return outcome
             failure = outcome
-        tiers = None
-        for changed in other_tiers(config, failure.shortfall.setting):
-            # Programs do not depend on the tiers, so the copy shares those that are compiled.
-            search = copy.copy(self)
-            search._config = changed  # noqa: SLF001
-            if bounds.allow(budgets, changed):
-                found = search._check(bounds, budgets, training, is_tight=is_tight)  # noqa: SLF001
-                if isinstance(found, ExecutionPlan):
-                    tiers = changed, found
-                    break
+        setting = failure.shortfall.setting
+        tiers = self._other_tiers(setting, bounds, budgets, training, is_tight=is_tight)
         refusal = Refusal(failure, bounds, budgets, enough, config, self._request.names, tiers)
         raise BudgetError(refusal.message(most))
+
+    def _other_tiers(
+        self,
+        setting: str,
+        bounds: Bounds,
+        budgets: Budgets,
+        training: TrainingSpec | None,
+        *,
+        is_tight: bool,
+    ) -> tuple[Config, ExecutionPlan] | None:
+        """A change to the tiers that relieves the budget `setting`, and the plan that then fits."""
+        # A disk is of no use without a buffer for a tile.
+        may_swap = budgets.host_memory >= self._finest_limit(bounds)
+        for config in other_tiers(self._config, setting, may_swap=may_swap):
+            # Programs do not depend on the tiers, so the copy shares those that are compiled.
+            search = copy.copy(self)
+            search._config = config  # noqa: SLF001
+            if bounds.allow(budgets, config):
+                found = search._check(bounds, budgets, training, is_tight=is_tight)  # noqa: SLF001
+                if isinstance(found, ExecutionPlan):
+                    return config, found
+        return None
 
     def _enough(
         self, bounds: Bounds, budgets: Budgets, training: TrainingSpec | None, *, is_tight: bool
@@ -159,7 +173,10 @@ class PlanSearch:
         """Raises the budgets until a plan fits. `is_tight` says that the device is short."""
         least = bounds.least(budgets.device_memory, self._config).host_memory
         if not is_tight and least > budgets.host_memory:
-            budgets = budgets._replace(host_memory=rounded_up(least))
+            # Below this, each rise in the host's budget would change the cut, and compile again.
+            limit, _ = self._first_limits(budgets._replace(host_memory=budgets.device_memory))
+            steady = min(_STAGES_PER_BUDGET * limit, 3 * least)
+            budgets = budgets._replace(host_memory=rounded_up(max(least, steady)))
         is_tight = is_tight or self._first_limits(budgets)[0] < self._finest_limit(bounds)
         while True:
             outcome = self._check(bounds, budgets, training, is_tight=is_tight)
