@@ -25,8 +25,9 @@ class Bounds:
         rows: The rows of the batch that each device computes on at once, or 1 if it has none.
         inputs: The bytes of the arguments on each device, for all micro-batches.
         activation: The bytes of the largest activation that a device must hold whole.
-        weights: The bytes of the weights, on all devices together.
-        state: The same with the optimizer's state and the stored gradients.
+        weights: The bytes of the weights that `param_tier` places, on all devices together.
+        optimizer: The same for `optimizer_tier`: masters, optimizer state and stored gradients.
+        state: Both of those, and the mutable leaves, which no setting places.
         min_limit: The smallest limit on a stage's weights that the search tries.
         in_place: Whether the weights can be read from where they are, in place of a disk.
     """
@@ -35,6 +36,7 @@ class Bounds:
     inputs: int
     activation: int
     weights: int
+    optimizer: int
     state: int
     min_limit: int
     in_place: bool
@@ -43,7 +45,7 @@ class Bounds:
     def forced(self, tier: str, config: Config) -> int:
         """The bytes that the tier settings put in `tier`, on all devices together."""
         total = self.weights * (config.param_tier == tier)
-        return total + (self.state - self.weights) * (config.optimizer_tier == tier)
+        return total + self.optimizer * (config.optimizer_tier == tier)
 
     def least(self, device_memory: int, config: Config) -> Budgets:
         """Budgets below which nothing fits. The host's holds what `device_memory` cannot."""
@@ -75,15 +77,20 @@ def lower_bounds(
         inputs += (config.micro_batches - 1) * sum(shard.nbytes for shard in shards)
     rows = next((shard.shape[0] for shard in shards if shard.shape), 1)
     largest = max(_activations(request.model, arguments), default=0) // device_mesh.count
-    weights = state = request.weight_bytes
+    state = weights = request.weight_bytes
     if training:
         state = state_bytes([leaf.abstract() for leaf in request.leaves], training)
+        # What belongs to no leaf, such as a step count, is not in the tiers.
+        outputs = training.optimizer.init.outputs
+        state -= sum(outputs[index].nbytes for index in training.optimizer.shared_state)
+    mutable = sum(request.leaves[leaf].nbytes for leaf in request.storage.mutable)
     return Bounds(
         rows=max(rows, 1),
         inputs=inputs,
         # It may be one of the inputs.
         activation=max(largest - inputs, 0),
-        weights=weights,
+        weights=weights - mutable,
+        optimizer=state - weights,
         state=state,
         min_limit=request.min_limit,
         in_place=request.storage.in_place,

@@ -197,9 +197,10 @@ class PlanSearch:
         return lower_bounds(self._request, training, self._config, self._executables.device_mesh)
 
     def _finest_limit(self, bounds: Bounds) -> int:
+        weights = self._request.weight_bytes
         tile = min(4 * (bounds.activation + bounds.inputs), _FINEST_TILE)
-        tile = max(tile, min(bounds.weights // 16, MiB))
-        tile = max(tile, min(bounds.weights // _FINEST_TILES, _LARGEST_LINKED_STAGE))
+        tile = max(tile, min(weights // 16, MiB))
+        tile = max(tile, min(weights // _FINEST_TILES, _LARGEST_LINKED_STAGE))
         return max(power_of_two(tile), bounds.min_limit)
 
     def _finest(self, bounds: Bounds, training: TrainingSpec | None) -> Workload:

@@ -111,6 +111,17 @@ def test_only_what_can_help_is_offered(arguments, offered, withheld):
     assert not any(way in message for way in withheld)
 
 
+@pytest.mark.parametrize("tier", ["auto", "device", "host"])
+def test_no_bound_is_above_what_a_plan_takes(tier, monkeypatch):
+    found, bounds = [], search.lower_bounds
+    monkeypatch.setattr(search, "lower_bounds", lambda *x: found.append(bounds(*x)) or found[-1])
+    settings = {"param_tier": tier, "optimizer_tier": tier, "micro_batches": 2}
+    taken = plan(rows=64, params=mlp(layers=2), **settings)
+    least = found[-1].least(taken.device_bytes, ji.Config(**settings))
+    assert 64 * 64 * 4 <= least.device_memory <= taken.device_bytes
+    assert least.host_memory <= taken.host_bytes
+
+
 def in_one_cond(fn):
     return lambda *args: jax.lax.cond(args[1].sum() > 0, fn, lambda *_: 0.0, *args)
 
