@@ -26,7 +26,7 @@ class KernelShapes(NamedTuple):
 
 
 class Kernel(NamedTuple):
-    """A formula as a function of stored arrays: one window, or all the `boxes` of a whole leaf.
+    """A formula as a function of stored arrays: one window, or all the `boxes` of a whole part.
 
     It widens and unscales the gradient as it reads it, and rounds the copy for compute at the end.
 

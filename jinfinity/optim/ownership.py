@@ -3,17 +3,25 @@
 A value *belongs* to a leaf if it is computed from the leaf's weights, gradient or state. That ends
 at a reduction to a scalar. Whatever belongs to no leaf is *shared*: step counts, schedules, the
 clip factor. A leaf whose operations are all elementwise can be updated window by window. Any other
-is *whole*, and needs all of its arrays in memory at once.
+is *whole*, and needs all of its arrays in memory at once, except along its batch axes.
 """
 
+import contextlib
 from collections import defaultdict
+from collections.abc import Sequence
 
 from jinfinity.compiler.graph import Graph, Op, Value
 from jinfinity.compiler.slicing import is_elementwise
 from jinfinity.core.errors import Error
+from jinfinity.optim.batch_axes import MixedError, Position, follow
 from jinfinity.optim.program import REDUCTIONS
 
+MAX_SHARED_ELEMENTS = 1 << 16
+"""The size of the largest array in the shared program, whose memory no budget counts."""
+
 _SEVERAL = -1
+# XLA computes only the slice that is used of these, and of elementwise operations.
+_FUSED = ("broadcast_in_dim", "iota", "reshape", "squeeze", "transpose")
 
 
 def cannot_split(op: Op | str, why: str) -> Error:
@@ -34,6 +42,7 @@ class Ownership:
         owner: The leaf of each value that has one.
         leaf_of: The leaf of each operation that has one.
         whole: For each whole leaf, an operation that makes it so.
+        batch_axes: For each batch axis of a whole leaf, where it lies in the leaf's values.
         reductions: The reductions from a leaf's values to a shared scalar.
         uniform: The shared values whose elements are all equal.
     """
@@ -44,6 +53,7 @@ class Ownership:
         self._state, self._new_state = graph.inputs[2 * count :], graph.outputs[count:]
         self.owner = {x: i for xs in (self._gradients, self._weights) for i, x in enumerate(xs)}
         self.whole: dict[int, Op] = {}
+        self.batch_axes: dict[int, dict[int, dict[Value, Position]]] = defaultdict(dict)
         self.reductions: set[Op] = set()
         self.uniform: set[Value] = set()
         self.leaf_of: dict[Op, int] = {}
@@ -51,6 +61,7 @@ class Ownership:
         while self._adopt_state():
             self._propagate()
         self._find_whole()
+        self._find_batch_axes()
         self._keep_inside(whole_bytes)
 
     def _propagate(self) -> None:
@@ -82,6 +93,7 @@ class Ownership:
             # A frozen leaf's momentum never meets a gradient, only the weights.
             roots = {x: {x} for x in self._state if x.size > 1 and x not in owner}
             met = defaultdict(set)
+            large = {x for x in roots if _is_large(x)}
             for op in self._graph.ops if roots else ():
                 found = {root for value in op.inputs for root in roots.get(value, ())}
                 if found and (leaf := self.leaf_of.get(op)) is not None:
@@ -89,7 +101,14 @@ class Ownership:
                         met[root].add(leaf)
                 elif found:
                     roots.update({value: found for value in op.outputs if value.shape})
-            owner.update({root: min(leaves) for root, leaves in met.items() if len(leaves) == 1})
+                if not large.isdisjoint(op.inputs) or any(map(_is_large, op.outputs)):
+                    large.update(op.outputs)
+            # A small array, such as Muon's coefficients, stays shared for all parts of the leaf.
+            for old, new in zip(self._state, self._new_state, strict=True):
+                if len(met[old]) == 1:
+                    leaf = met[old].pop()
+                    if new in large or old in large or old.shape == self._weights[leaf].shape:
+                        owner[old] = leaf
         return len(owner) > known
 
     def _find_whole(self) -> None:
@@ -109,11 +128,61 @@ class Ownership:
             if not is_pointwise or any(x.shape != shape for x in op.inputs if x in owner):
                 self.whole.setdefault(leaf, op)
 
+    def _find_batch_axes(self) -> None:
+        ops = defaultdict(list)
+        # For each shared value, the largest array that is needed for even one slice of it.
+        bulk: dict[Value, int] = defaultdict(int)
+        for op in self._graph.ops if self.whole else ():
+            if op in self.leaf_of:
+                ops[self.leaf_of[op]].append(op)
+                continue
+            made = () if is_elementwise(op) or op.name in _FUSED else op.outputs
+            sizes = [0, *(bulk[x] for x in op.inputs), *(x.size for x in made)]
+            bulk.update((x, max(sizes)) for x in op.outputs if x.shape)
+        state = defaultdict(dict)
+        for old, new in zip(self._state, self._new_state, strict=True):
+            state[self.owner.get(old)][old] = new
+        for leaf in self.whole:
+            weights = self._weights[leaf]
+            # Noise would be drawn for the whole leaf, again for each part.
+            if all(bulk[x] < weights.size for op in ops[leaf] for x in op.inputs):
+                for axis in (axis for axis, size in enumerate(weights.shape) if size > 1):
+                    with contextlib.suppress(MixedError):
+                        found = self._follow(leaf, axis, ops[leaf], state[leaf])
+                        self.batch_axes[leaf][axis] = found
+
+    def _follow(
+        self, leaf: int, axis: int, ops: Sequence[Op], state: dict[Value, Value]
+    ) -> dict[Value, Position]:
+        """Follows one axis through a leaf's `ops`, and through its `state` into the next step."""
+        weights = self._weights[leaf]
+        size = weights.shape[axis]
+        inside = [op for op in ops if op not in self.reductions]
+        given = dict.fromkeys((self._gradients[leaf], weights), Position(axis))
+        while True:
+            known = follow(inside, given, size)
+            found = {old: known[new] for old, new in state.items() if new in known}
+            if found.keys() <= given.keys():
+                break
+            given = found | given
+        found[weights] = known[self._graph.outputs[leaf]]
+        # Each array must keep the axis where it had it, and hold nothing else along it.
+        if any(x not in given or found.get(x) != given[x] for x in (weights, *state)):
+            raise MixedError
+        if any(x.shape[position.axis] != size for x, position in given.items()):
+            raise MixedError
+        # Each part adds its share to a reduction, so none may have the same terms as another.
+        reduced = (op for op in ops if op in self.reductions)
+        if any(op.name not in REDUCTIONS or op.inputs[0] not in known for op in reduced):
+            raise MixedError
+        return known
+
     def _keep_inside(self, whole_bytes: float) -> None:
         """Gives a whole leaf the reductions that only it uses, such as LAMB's trust ratio.
 
         That saves a pass. Reductions of the gradient alone stay shared, since the backward pass
-        takes them as it produces each gradient.
+        takes them as it produces each gradient. So do those of a large leaf that can be updated in
+        parts, such as Adafactor's on a stack of layers.
         """
         owner = self.owner
         ops = self._graph.ops
@@ -146,14 +215,20 @@ class Ownership:
         for op in ops:
             if op in self.reductions:
                 leaf = source[op.outputs[0]]
-                can_be_whole = leaf in self.whole or self._weights[leaf].nbytes <= whole_bytes
+                must_be_whole = leaf in self.whole and not self.batch_axes[leaf]
+                can_be_whole = must_be_whole or self._weights[leaf].nbytes <= whole_bytes
                 if op.outputs[0] in escaping or late.isdisjoint(op.inputs) or not can_be_whole:
                     continue
                 self.reductions.remove(op)
                 self.whole.setdefault(leaf, op)
+                self.batch_axes[leaf].clear()
             if users := [owner[value] for value in op.inputs if value in owner]:
                 self.leaf_of[op] = users[0]
                 owner.update(dict.fromkeys(op.outputs, users[0]))
+
+
+def _is_large(value: Value) -> bool:
+    return value.size > MAX_SHARED_ELEMENTS
 
 
 def _is_reduction(op: Op) -> bool:

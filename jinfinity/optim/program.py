@@ -6,14 +6,17 @@ pass, and turns step counts, schedules and earlier reductions into the scalars f
 """
 
 import itertools
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from jinfinity.compiler.graph import Graph, Op, trace
+from jinfinity.core.boxes import Box, Shape, along, whole
+from jinfinity.optim.batch_axes import BatchAxis
+from jinfinity.optim.narrowing import narrow
 
 REDUCTIONS = {
     "reduce_sum": "sum",
@@ -33,6 +36,7 @@ class Formula:
         graph: It works on single elements if `is_pointwise`, and so fits a window of any shape.
             Otherwise it works on whole arrays.
         scalars: For each of its last inputs, the position among the shared program's scalars.
+            In a formula for part of a leaf, `~axis` stands for where the part starts on that axis.
     """
 
     graph: Graph
@@ -80,6 +84,7 @@ class LeafUpdate:
         formula: It gives the new weights and state. It is None if the leaf is frozen.
         adam: If the formula is AdamW, the position of its coefficients among the shared scalars.
         whole_for: The operation that makes the leaf be updated whole, or None if windows will do.
+        batch_axes: The axes along which even a whole leaf can be cut, such as that of its layers.
     """
 
     state: tuple[int, ...]
@@ -87,6 +92,21 @@ class LeafUpdate:
     adam: int | None
     reductions: tuple[Reduction, ...]
     whole_for: Op | None
+    batch_axes: tuple[BatchAxis, ...] = ()
+
+    def part(self, shape: Shape, window: Box) -> Box:
+        """The smallest box of the leaf that holds a window and can be updated by itself."""
+        box = whole(shape) if self.whole_for else window
+        for axis, _ in self.batch_axes:
+            box = along(box, axis, *window[axis])
+        return box
+
+    def state_box(self, position: int, shape: Shape, part: Box) -> Box:
+        """The box that goes with a part of the leaf, in its state array of this `shape`."""
+        box = whole(shape) if self.whole_for else part
+        for axis, state in self.batch_axes:
+            box = along(box, state[position], *part[axis])
+        return box
 
     @property
     def reads_gradient(self) -> bool:
@@ -130,6 +150,17 @@ class OptimizerProgram:
     leaves: tuple[LeafUpdate, ...]
     shared_state: tuple[int, ...]
     shared: Graph
+    _narrowed: dict[Hashable, Graph] = field(default_factory=dict, init=False, compare=False)
+
+    def narrowed(self, leaf: int, formula: Formula, shape: Shape) -> Formula:
+        """One of a leaf's formulas, for a part of the leaf that has this shape."""
+        for axis, state in () if formula.is_pointwise else self.leaves[leaf].batch_axes:
+            if shape[axis] < formula.graph.inputs[0].shape[axis]:
+                axes = (axis, axis, *state) if formula.reads_state else (axis,)
+                if (key := (formula.graph, axes, shape[axis])) not in self._narrowed:
+                    self._narrowed[key] = narrow(*key)
+                formula = Formula(self._narrowed[key], (*formula.scalars, ~axis), False)
+        return formula
 
     @property
     def reductions(self) -> list[Reduction]:

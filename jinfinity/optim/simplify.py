@@ -9,7 +9,8 @@ from jinfinity.compiler.cache_keys import CacheKeys, constant_key
 from jinfinity.compiler.graph import Builder, ConstantFolder, Graph, Op, Value, from_jaxpr
 from jinfinity.core import compat
 
-_WRAPPERS = ("custom_jvp_call", "custom_vjp_call", *compat.REMATS)
+WRAPPERS = ("custom_jvp_call", "custom_vjp_call", *compat.REMATS)
+"""Primitives that only run their one jaxpr, unless they are differentiated."""
 
 
 def without_branches(graph: Graph) -> Graph:
@@ -18,7 +19,7 @@ def without_branches(graph: Graph) -> Graph:
     A `cond` around all leaves, as in `optax.apply_if_finite`, would tie them together. The others
     only matter to differentiation, and an update is never differentiated.
     """
-    has_any = any(op.name in ("cond", *_WRAPPERS) for op in graph.ops)
+    has_any = any(op.name in ("cond", *WRAPPERS) for op in graph.ops)
     return _BranchInliner().rewrite(graph) if has_any else graph
 
 
@@ -27,7 +28,7 @@ class _BranchInliner(Builder):
         if op.name == "cond" and not op.has_effects:
             results = [self.splice(from_jaxpr(x), inputs[1:]) for x in op.params["branches"]]
             return [self.call(lax.select_n, inputs[0], *xs) for xs in zip(*results, strict=True)]
-        if op.name in _WRAPPERS:
+        if op.name in WRAPPERS:
             return self.splice(from_jaxpr(compat.body(op.params)), inputs)
         return super().add(op, inputs)
 

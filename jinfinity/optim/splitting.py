@@ -5,6 +5,7 @@ the leaves meet only through scalars, so the function can be taken apart:
 
 1. Trace `optimizer.update` and `optax.apply_updates` into one graph.
 2. Give each value to the leaf that it is computed from, or call it shared (`ownership`).
+   If a leaf's operations are not all elementwise, find the axes that none mixes (`batch_axes`).
 3. Copy the graph, cutting it at each reduction from a leaf to a scalar. A leaf with only
    elementwise operations is copied as one element, so its formula fits a window of any shape.
 4. Collect each leaf's formula and reductions. What is left is the shared program.
@@ -37,7 +38,8 @@ from jinfinity.compiler.graph import Builder, Graph, Op, Value, external, gc_pau
 from jinfinity.compiler.slicing import reshape
 from jinfinity.core.errors import Error
 from jinfinity.optim.adam import adam_coefficients, squared_operand
-from jinfinity.optim.ownership import Ownership, cannot_split
+from jinfinity.optim.batch_axes import BatchAxis
+from jinfinity.optim.ownership import MAX_SHARED_ELEMENTS, Ownership, cannot_split
 from jinfinity.optim.program import (
     REDUCTIONS,
     Formula,
@@ -47,8 +49,6 @@ from jinfinity.optim.program import (
     Reduction,
 )
 from jinfinity.optim.simplify import Simplifier, without_branches
-
-_MAX_SHARED_ELEMENTS = 1 << 16
 
 
 @gc_paused()
@@ -138,7 +138,7 @@ class _Splitter:
         outputs = (*(self._as_array(new_state[i]) for i in shared_state), *self._scalars)
         shared = Graph(inputs, needed(self._builder.ops, outputs), outputs)
         for value in (*inputs, *(value for op in shared.ops for value in op.outputs)):
-            if value.size > _MAX_SHARED_ELEMENTS:
+            if value.size > MAX_SHARED_ELEMENTS:
                 why = f"has an array of shape {value.shape} that is no leaf's"
                 raise cannot_split(value.producer or "its state", why)
         return leaves, tuple(shared_state), shared
@@ -217,7 +217,11 @@ class _Splitter:
             update = copied(_added(graph.outputs[leaf]))
             formula = self._formula(old, [update, *new[1:]], not whole_for)
         reductions = tuple(self._reduction(index, old, not whole_for) for index in reduced)
-        return LeafUpdate(tuple(state), formula, adam, reductions, whole_for)
+        batch_axes = tuple(
+            BatchAxis(axis, tuple(known[graph.inputs[2 * count + index]].axis for index in state))
+            for axis, known in self._ownership.batch_axes[leaf].items()
+        )
+        return LeafUpdate(tuple(state), formula, adam, reductions, whole_for, batch_axes)
 
     def _find_adam(self, orders: Iterable[Sequence[list[Value]]]) -> tuple[int | None, bool]:
         """Tries the two state arrays as Adam's moments, in both orders.

@@ -17,7 +17,7 @@ from jax.sharding import PartitionSpec
 
 from jinfinity.compiler.graph import Value
 from jinfinity.compiler.program import Program
-from jinfinity.core.boxes import Grid, Window, extents, volume, whole
+from jinfinity.core.boxes import Grid, Window, extents, volume, within
 from jinfinity.core.sizes import pack_up_to
 from jinfinity.distributed.sharding import DeviceMesh, ShardedShape
 from jinfinity.memory.slots import Entry, Slot, pack
@@ -88,8 +88,8 @@ class Chunk:
             `weights`.
         stale: With delayed updates, the copy of `weights` that steps compute on.
         state: The optimizer state: for each window in turn, the same box of each of its state
-            leaves, which are numbered after the weights' leaves. A leaf that is updated whole has
-            all its state with its first window.
+            leaves, which are numbered after the weights' leaves. Where several windows must be
+            updated together, the first of them has all their state.
         state_spans: For each window, its entries in `state`.
         is_updated: False if its leaves are frozen.
         needs_mesh: Whether it must be updated on the devices, because the optimizer needs a whole
@@ -126,7 +126,7 @@ class Chunk:
 
 
 Group = tuple[Chunk, ...]
-"""Chunks that the optimizer updates together: one chunk, or all those of a whole leaf."""
+"""Chunks that the optimizer updates together: one chunk, or all those of one whole matrix."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -176,7 +176,7 @@ def lay_out(
 
     def kind(window: Window) -> Hashable:
         users = frozenset(stages[window]), window.leaf in storage.mutable
-        return users, packer.treatment(window), packer.split_leaf(window)
+        return users, packer.treatment(window), packer.joint_part(window)
 
     def size(window: Window) -> int:
         return volume(window.box) * packer.masters[window.leaf].itemsize
@@ -186,8 +186,7 @@ def lay_out(
     locations = {window: (chunk, i) for chunk in chunks for i, window in enumerate(chunk.windows)}
     together = defaultdict(list)
     for chunk, windows in zip(chunks, packs, strict=True):
-        leaf = packer.split_leaf(windows[0])
-        together[chunk if leaf is None else leaf].append(chunk)
+        together[packer.joint_part(windows[0]) or chunk].append(chunk)
     groups = {chunk: group for group in map(tuple, together.values()) for chunk in group}
     return Layout(program.grids, chunks, locations, groups, storage)
 
@@ -215,10 +214,10 @@ class _Packer:
         needs_mesh = bool(update.whole_for) and self._zero.device_mesh.count > 1
         return update.formula is not None, needs_mesh, has_master, tuple(sorted(reductions.items()))
 
-    def split_leaf(self, window: Window) -> int | None:
-        """The window's leaf, if that is updated whole and has other windows too."""
-        is_part = window.box != whole(self._leaves[window.leaf].shape)
-        return window.leaf if is_part and self._updates[window.leaf].whole_for else None
+    def joint_part(self, window: Window) -> Window | None:
+        """The part of its leaf that a window is updated with, if that has other windows too."""
+        box = self._updates[window.leaf].part(self._leaves[window.leaf].shape, window.box)
+        return None if box == window.box else Window(window.leaf, box)
 
     def chunk(self, index: int, windows: Sequence[Window]) -> Chunk:
         is_updated, needs_mesh, has_master, reductions = self.treatment(windows[0])
@@ -252,9 +251,10 @@ class _Packer:
     def _state(self, window: Window) -> Iterator[Entry]:
         """The entries of a window's optimizer state."""
         update, shape = self._updates[window.leaf], self._leaves[window.leaf].shape
-        if self._training and not (update.whole_for and any(start for start, _ in window.box)):
-            for index in update.state:
+        part = update.part(shape, window.box)
+        if self._training and not any(start for start, _ in within(window.box, part)):
+            for position, index in enumerate(update.state):
                 value = self._training.optimizer.init.outputs[index]
-                box = whole(value.shape) if update.whole_for else window.box
+                box = update.state_box(position, value.shape, part)
                 spec = self._zero.specs[window.leaf] if value.shape == shape else PartitionSpec()
                 yield self._zero.entry(Window(len(self._leaves) + index, box), value.dtype, spec, 1)

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
+from jinfinity.core.boxes import Box, extents, within
 from jinfinity.distributed.sharding import ShardedShape
 from jinfinity.memory.slots import Slot
 from jinfinity.optim.kernels import Kernel, KernelShapes
@@ -17,12 +18,14 @@ class KernelCall(NamedTuple):
     Attributes:
         reduction: The reduction that it computes, or None if it updates the leaf.
         windows: The windows that it works on, each as a chunk and a position in it.
+        part: The box of the leaf that the optimizer needs at once, in which those windows lie.
     """
 
     leaf: int
     reduction: Reduction | None
     kernel: Kernel
     windows: tuple[tuple[Chunk, int], ...]
+    part: Box
 
 
 def tasks(
@@ -31,19 +34,20 @@ def tasks(
     pass_: int,
     resting: Collection[Slot] | None,
 ) -> Iterator[KernelCall]:
-    """The kernel calls of one pass: one a window if elementwise, and otherwise one a leaf.
+    """The kernel calls of one pass: one a window if elementwise, and otherwise one a part.
 
     Args:
         resting: The slots that are stored in the device tier, or None if the pass runs on the host.
     """
-    by_leaf = defaultdict(list)
+    by_part = defaultdict(list)
     for chunk in group:
-        for position, window in enumerate(chunk.windows):
-            by_leaf[window.leaf].append((chunk, position))
-    for leaf, windows in by_leaf.items():
+        for position, (leaf, box) in enumerate(chunk.windows):
+            part = optimizer.leaves[leaf].part(optimizer.init.inputs[leaf].shape, box)
+            by_part[leaf, part].append((chunk, position))
+    for (leaf, part), windows in by_part.items():
         update = optimizer.leaves[leaf]
         chunk, position = windows[0]
-        boxes = tuple(chunk.weights.entries[i].window.box for chunk, i in windows)
+        boxes = tuple(within(chunk.weights.entries[i].window.box, part) for chunk, i in windows)
         reductions = (x for x in update.reductions if x.pass_ == pass_)
         kernels: list[tuple[Reduction | None, Kernel]]
         kernels = [(x, Kernel(x.formula, boxes, x.kind)) for x in reductions]
@@ -54,10 +58,13 @@ def tasks(
         is_distributed = resting is not None and chunk.weights.is_distributed
         for reduction, kernel in kernels:
             is_pointwise = kernel.formula.is_pointwise
-            for part in [(x,) for x in windows] if is_pointwise else [tuple(windows)]:
-                shapes = _sharded_shapes(part, resting or ()) if is_distributed else None
+            kernel = kernel._replace(
+                formula=optimizer.narrowed(leaf, kernel.formula, extents(part))
+            )
+            for joined in [(x,) for x in windows] if is_pointwise else [tuple(windows)]:
+                shapes = _sharded_shapes(joined, resting or ()) if is_distributed else None
                 kernel = kernel._replace(boxes=() if is_pointwise else boxes, sharded_shapes=shapes)
-                yield KernelCall(leaf, reduction, kernel, part)
+                yield KernelCall(leaf, reduction, kernel, joined, part)
 
 
 def _sharded_shapes(

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.sharding import NamedSharding, PartitionSpec, Sharding
 
 from jinfinity.core.boxes import Window
 from jinfinity.distributed.process_group import ProcessGroup
@@ -60,6 +60,7 @@ class Updater:
         self._scalars: dict[int, list[np.ndarray]] = {}
         self._unscale: dict[int, np.float32] = {}
         self._sent: dict[int, tuple[dict[int, jax.Array], jax.Array]] = {}
+        self._send_start = functools.cache(lambda start, sharding: _send(np.int32(start), sharding))
         formulas = [leaf.formula for leaf in program.leaves if leaf.formula]
         formulas += [reduction.formula for reduction in self._reductions]
         self._used_scalars = {index for formula in formulas for index in formula.scalars}
@@ -159,24 +160,24 @@ class Updater:
         return [self._call(task, block, pass_).item() for block in blocks]
 
     def _call(self, task: KernelCall, arrays: ChunkArrays, pass_: int) -> Any:
-        scalars = [self._scalars[pass_][index] for index in task.kernel.formula.scalars]
+        scalars = [
+            self._scalars[pass_][index] if index >= 0 else np.int32(task.part[~index][0])
+            for index in task.kernel.formula.scalars
+        ]
         return self.kernels[task.kernel](*arrays[:3], scalars, self._unscale[pass_])
 
     def _call_on_device(self, task: KernelCall, arrays: ChunkArrays, pass_: int) -> Any:
         """A pass's scalars go up once. With each kernel, they would queue behind the weights."""
+        sharding = arrays.gradient[0].sharding
         if pass_ not in self._sent:
-            sharding = arrays.gradient[0].sharding
-            if isinstance(sharding, NamedSharding):
-                sharding = sharding.update(spec=PartitionSpec())
-
-            def sent(value: Any) -> jax.Array:
-                return jax.make_array_from_callback(value.shape, sharding, lambda _: value)
-
             known = self._scalars.get(pass_, [])
-            used = {index: sent(known[index]) for index in self._used_scalars if known}
-            self._sent[pass_] = used, sent(self._unscale[pass_])
+            used = {index: _send(known[index], sharding) for index in self._used_scalars if known}
+            self._sent[pass_] = used, _send(self._unscale[pass_], sharding)
         used, unscale = self._sent[pass_]
-        scalars = [used[index] for index in task.kernel.formula.scalars]
+        scalars = [
+            used[index] if index >= 0 else self._send_start(task.part[~index][0], sharding)
+            for index in task.kernel.formula.scalars
+        ]
         return self.kernels[task.kernel](*arrays[:3], scalars, unscale)
 
     def _check_norm(self, totals: Sequence[Any]) -> None:
@@ -208,6 +209,13 @@ class Updater:
         rows = np.array([np.frombuffer(bytes.fromhex(text), np.complex128) for text in texts])
         columns = (column if column.imag.any() else column.real for column in rows.T)
         return list(map(_combined, self._reductions, columns))
+
+
+def _send(value: Any, beside: Sharding) -> jax.Array:
+    """Copies a small array to every device of a sharding."""
+    if isinstance(beside, NamedSharding):
+        beside = beside.update(spec=PartitionSpec())
+    return jax.make_array_from_callback(value.shape, beside, lambda _: value)
 
 
 def _combined(reduction: Reduction, values: Any) -> Any:
