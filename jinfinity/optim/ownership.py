@@ -35,6 +35,7 @@ class Ownership:
     """The owners of the values in a graph from gradients, weights and state to their new values.
 
     Args:
+        graph: Any inputs after the state are keyword arguments, which are shared.
         count: The number of leaves.
         whole_bytes: A leaf up to this size is made whole if that saves a pass over it.
 
@@ -50,7 +51,8 @@ class Ownership:
     def __init__(self, graph: Graph, count: int, whole_bytes: float) -> None:
         self._graph = graph
         self._gradients, self._weights = graph.inputs[:count], graph.inputs[count : 2 * count]
-        self._state, self._new_state = graph.inputs[2 * count :], graph.outputs[count:]
+        self._new_state = graph.outputs[count:]
+        self._state = graph.inputs[2 * count :][: len(self._new_state)]
         self.owner = {x: i for xs in (self._gradients, self._weights) for i, x in enumerate(xs)}
         self.whole: dict[int, Op] = {}
         self.batch_axes: dict[int, dict[int, dict[Value, Position]]] = defaultdict(dict)
@@ -121,10 +123,8 @@ class Ownership:
                 uniform.update(op.outputs if is_pointwise else ())
                 continue
             shape = self._weights[leaf].shape
-            if op in self.reductions:
-                is_pointwise = op.name in REDUCTIONS
-            else:
-                is_pointwise &= op.name != "broadcast_in_dim" and op.outputs[0].shape == shape
+            is_pointwise &= op.name != "broadcast_in_dim" and op.outputs[0].shape == shape
+            is_pointwise |= op in self.reductions
             if not is_pointwise or any(x.shape != shape for x in op.inputs if x in owner):
                 self.whole.setdefault(leaf, op)
 
@@ -172,8 +172,7 @@ class Ownership:
         if any(x.shape[position.axis] != size for x, position in given.items()):
             raise MixedError
         # Each part adds its share to a reduction, so none may have the same terms as another.
-        reduced = (op for op in ops if op in self.reductions)
-        if any(op.name not in REDUCTIONS or op.inputs[0] not in known for op in reduced):
+        if any(op.inputs[0] not in known for op in ops if op in self.reductions):
             raise MixedError
         return known
 
@@ -232,5 +231,4 @@ def _is_large(value: Value) -> bool:
 
 
 def _is_reduction(op: Op) -> bool:
-    is_scalar = len(op.outputs) == 1 and not op.outputs[0].shape
-    return is_scalar and (op.name in REDUCTIONS or op.name == "dot_general")
+    return op.name in REDUCTIONS and not op.outputs[0].shape

@@ -12,6 +12,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.tree_util import DictKey, KeyPath
 
 from jinfinity.compiler.graph import Graph, Op, trace
 from jinfinity.core.boxes import Box, Shape, along, whole
@@ -26,6 +27,9 @@ REDUCTIONS = {
     "reduce_or": "any",
 }
 """The reductions that can be taken in parts, and their names in NumPy."""
+
+VALUE: KeyPath = (DictKey("value"),)
+"""Where optax expects the loss among an update's keyword arguments."""
 
 
 @dataclass(frozen=True)
@@ -140,8 +144,9 @@ class OptimizerProgram:
     Attributes:
         init: The graph from the weights to the flat state.
         shared_state: The positions in the flat state of the arrays that belong to no leaf.
-        shared: The graph from the shared state and the reductions' totals to the new shared state,
-            followed by the scalars that the formulas take.
+        shared: The graph from the shared state, the `arguments` and the reductions' totals to the
+            new shared state, followed by the scalars that the formulas take.
+        arguments: The paths of those arrays among the update's keyword arguments that it uses.
     """
 
     init: Graph
@@ -150,6 +155,7 @@ class OptimizerProgram:
     leaves: tuple[LeafUpdate, ...]
     shared_state: tuple[int, ...]
     shared: Graph
+    arguments: tuple[KeyPath, ...] = ()
     _narrowed: dict[Hashable, Graph] = field(default_factory=dict, init=False, compare=False)
 
     def narrowed(self, leaf: int, formula: Formula, shape: Shape) -> Formula:

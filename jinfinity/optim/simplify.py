@@ -2,6 +2,8 @@
 
 from collections.abc import Hashable, Sequence
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
@@ -31,6 +33,30 @@ class _BranchInliner(Builder):
         if op.name in WRAPPERS:
             return self.splice(from_jaxpr(compat.body(op.params)), inputs)
         return super().add(op, inputs)
+
+
+def without_inner_products(graph: Graph) -> Graph:
+    """`graph` with each inner product turned into a sum, which can be taken in parts."""
+    return _InnerProducts().rewrite(graph) if any(map(_is_inner_product, graph.ops)) else graph
+
+
+class _InnerProducts(Builder):
+    def add(self, op: Op, inputs: Sequence[Value]) -> Sequence[Value]:
+        if not _is_inner_product(op):
+            return super().add(op, inputs)
+        axes = tuple(map(tuple, op.params["dimension_numbers"][0]))
+        return [self.call(_sum_of_products, *inputs, axes=axes, dtype=op.outputs[0].dtype)]
+
+
+def _is_inner_product(op: Op) -> bool:
+    return op.name == "dot_general" and not op.outputs[0].shape
+
+
+def _sum_of_products(
+    x: jax.Array, y: jax.Array, axes: tuple[Sequence[int], Sequence[int]], dtype: np.dtype
+) -> jax.Array:
+    wide = jnp.promote_types(dtype, np.float32) if jnp.issubdtype(dtype, np.inexact) else dtype
+    return (x.astype(wide) * jnp.moveaxis(y, axes[1], axes[0]).astype(wide)).sum().astype(dtype)
 
 
 class Simplifier(Builder):

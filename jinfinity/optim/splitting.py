@@ -26,18 +26,20 @@ it. Without the clip there would be no reduction, and so a single pass.
 """
 
 import math
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import optax
+from jax.tree_util import KeyPath, PyTreeDef
 
 from jinfinity.compiler.cache_keys import CacheKeys
 from jinfinity.compiler.graph import Builder, Graph, Op, Value, external, gc_paused, needed, trace
 from jinfinity.compiler.slicing import reshape
 from jinfinity.core.errors import Error
 from jinfinity.optim.adam import adam_coefficients, squared_operand
+from jinfinity.optim.arguments import Keywords, argument_errors
 from jinfinity.optim.batch_axes import BatchAxis
 from jinfinity.optim.ownership import MAX_SHARED_ELEMENTS, Ownership, cannot_split
 from jinfinity.optim.program import (
@@ -48,7 +50,7 @@ from jinfinity.optim.program import (
     RandomKeyLeaves,
     Reduction,
 )
-from jinfinity.optim.simplify import Simplifier, without_branches
+from jinfinity.optim.simplify import Simplifier, without_branches, without_inner_products
 
 
 @gc_paused()
@@ -59,6 +61,7 @@ def split_optimizer(
     *,
     gradients: optax.Updates | None = None,
     applies: bool = True,
+    extra_args: Mapping[str, Any] | None = None,
 ) -> OptimizerProgram:
     """Splits `optimizer` for a pytree of abstract `params`.
 
@@ -66,30 +69,42 @@ def split_optimizer(
         whole_bytes: A leaf up to this size is updated whole if that saves a pass over it.
         gradients: The abstract gradients, if their types differ from those of `params`.
         applies: If False, formulas give optax's updates in place of the new weights.
+        extra_args: Abstract keyword arguments for the update, which become inputs of the shared
+            program. A leaf that has no shape, such as a string, is passed as it is.
     """
-    typed, state_tree = trace(optimizer.init, params)
-    keys = RandomKeyLeaves({i: x.dtype for i, x in enumerate(typed.outputs) if x.is_key})
-    builder = Builder()
-    outputs = [builder.call(jax.random.key_data, x) if x.is_key else x for x in typed.outputs]
-    init = Graph(typed.inputs, (*typed.ops, *builder.ops), tuple(outputs))
+    init, state_tree, keys = trace_init(optimizer, params)
+    keywords = Keywords(extra_args or {}, params)
 
-    def update(gradients: Any, params: Any, leaves: list[Any]) -> tuple[Any, list[Any]]:
+    def update(gradients: Any, params: Any, leaves: list[Any], arrays: list[Any]) -> Any:
         state = state_tree.unflatten(keys.wrap(leaves))
-        updates, state = optimizer.update(gradients, state, params)
+        with argument_errors():
+            updates, state = optimizer.update(gradients, state, params, **keywords.around(arrays))
         return optax.apply_updates(params, updates), keys.unwrap(state_tree.flatten_up_to(state))
 
     gradients = params if gradients is None else gradients
-    graph, _ = trace(update, gradients, params, [value.abstract() for value in init.outputs])
-    graph = without_branches(graph)
+    state = [value.abstract() for value in init.outputs]
+    graph, _ = trace(update, gradients, params, state, keywords.types)
+    graph = without_inner_products(without_branches(graph))
     count = len(init.inputs)
-    for old, new in zip(graph.inputs[count:], graph.outputs, strict=True):
+    for old, new in zip(graph.inputs[count:], graph.outputs, strict=False):
         if (old.shape, old.dtype) != (new.shape, new.dtype):
             raise Error(
                 f"The optimizer turns state of type {old.dtype}{list(old.shape)} into "
                 f"{new.dtype}{list(new.shape)}. Make its init and update agree on the types."
             )
     splitter = _Splitter(graph, count, Ownership(graph, count, whole_bytes), applies)
-    return OptimizerProgram(init, state_tree, keys, *splitter.split())
+    return OptimizerProgram(init, state_tree, keys, *splitter.split(keywords.paths))
+
+
+def trace_init(
+    optimizer: optax.GradientTransformation, params: optax.Params
+) -> tuple[Graph, PyTreeDef, RandomKeyLeaves]:
+    """The graph from abstract `params` to the flat state, with the state's structure and keys."""
+    typed, state_tree = trace(optimizer.init, params)
+    keys = RandomKeyLeaves({i: x.dtype for i, x in enumerate(typed.outputs) if x.is_key})
+    builder = Builder()
+    outputs = [builder.call(jax.random.key_data, x) if x.is_key else x for x in typed.outputs]
+    return Graph(typed.inputs, (*typed.ops, *builder.ops), tuple(outputs)), state_tree, keys
 
 
 class _Splitter:
@@ -118,13 +133,19 @@ class _Splitter:
         self._formulas: dict[Hashable, Graph] = {}
         self._keys = CacheKeys(derivatives=False)
 
-    def split(self) -> tuple[tuple[LeafUpdate, ...], tuple[int, ...], Graph]:
-        """Each leaf's update, the positions of the shared state, and the shared program."""
+    def split(
+        self, paths: Sequence[KeyPath]
+    ) -> tuple[tuple[LeafUpdate, ...], tuple[int, ...], Graph, tuple[KeyPath, ...]]:
+        """Each leaf's update, the positions of the shared state, and the shared program.
+
+        Last come those that it uses of the `paths`, which are of the graph's last inputs.
+        """
         for op in self._graph.ops:
             self._copy(op)
         owner = self._ownership.owner
         count = self._count
-        old_state, new_state = self._graph.inputs[2 * count :], self._graph.outputs[count:]
+        end = len(self._graph.inputs) - len(paths)
+        old_state, new_state = self._graph.inputs[2 * count : end], self._graph.outputs[count:]
         state: list[list[int]] = [[] for _ in range(count)]
         shared_state: list[int] = []
         for index, value in enumerate(old_state):
@@ -134,14 +155,19 @@ class _Splitter:
             reduced[self._ownership.leaf_of.get(op)].append(index)
         leaves = tuple(self._leaf(leaf, state[leaf], reduced[leaf]) for leaf in range(count))
 
-        inputs = (*(old_state[i] for i in shared_state), *(x for _, _, x in self._reductions))
         outputs = (*(self._as_array(new_state[i]) for i in shared_state), *self._scalars)
-        shared = Graph(inputs, needed(self._builder.ops, outputs), outputs)
+        ops = needed(self._builder.ops, outputs)
+        used = set(external(ops, outputs))
+        given = zip(paths, self._graph.inputs[end:], strict=True)
+        arguments = {path: value for path, value in given if value in used}
+        totals = (total for _, _, total in self._reductions)
+        inputs = (*(old_state[i] for i in shared_state), *arguments.values(), *totals)
+        shared = Graph(inputs, ops, outputs)
         for value in (*inputs, *(value for op in shared.ops for value in op.outputs)):
             if value.size > MAX_SHARED_ELEMENTS:
                 why = f"has an array of shape {value.shape} that is no leaf's"
                 raise cannot_split(value.producer or "its state", why)
-        return leaves, tuple(shared_state), shared
+        return leaves, tuple(shared_state), shared, tuple(arguments)
 
     def _as_array(self, value: Value) -> Value:
         return self._array.get(value, value)
@@ -161,10 +187,7 @@ class _Splitter:
         is_pointwise = leaf is not None and leaf not in ownership.whole
 
         if op in ownership.reductions:
-            if op.name in REDUCTIONS:
-                operand = (self._as_element if is_pointwise else self._as_array)(op.inputs[0])
-            else:
-                operand = builder.add(op, list(map(self._as_array, op.inputs)))[0]
+            operand = (self._as_element if is_pointwise else self._as_array)(op.inputs[0])
             self._array[op.outputs[0]] = op.outputs[0].like()
             self._reductions.append((op, operand, self._array[op.outputs[0]]))
             return
@@ -240,7 +263,7 @@ class _Splitter:
         if operand.producer and operand.producer.name == "convert_element_type":
             operand = operand.producer.inputs[0]
         is_norm = op.name == "reduce_sum" and squared_operand(operand) is operands[0]
-        reduction = REDUCTIONS.get(op.name, "sum")
+        reduction = REDUCTIONS[op.name]
         return Reduction(index, self._pass[op.outputs[0]] - 1, reduction, formula, is_norm)
 
     def _is_inside(self, value: Value) -> bool:

@@ -326,16 +326,18 @@ class UpdateScalars(Action):
         is_last: Whether this is the pass that updates, which also advances the optimizer's step
             count.
         reduced: The chunks whose reductions in the pass before it must wait for.
+        loss: Where the terms of the step's loss are, if the optimizer takes that.
     """
 
     lane = "update"
     pass_: int
     is_last: bool
     reduced: tuple[Chunk, ...] = ()
+    loss: Place | None = None
 
     @property
     def reads(self) -> Sequence[Hashable]:
-        return self.reduced
+        return (*self.reduced, self.loss) if self.loss else self.reduced
 
     @property
     def writes(self) -> Sequence[Hashable]:

@@ -26,18 +26,20 @@ from jinfinity.optim.program import LeafUpdate, OptimizerProgram
 _FROZEN = LeafUpdate((), None, None, (), None)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class TrainingSpec:
     """What a training step does beyond computing gradients.
 
     Attributes:
         masters: For each leaf, the dtype of the master weights, which the optimizer updates.
         is_delayed: Whether a step may compute on weights that are one update behind.
+        micro_batches: The number of losses whose weighted mean is the step's.
     """
 
     optimizer: OptimizerProgram
     masters: tuple[np.dtype, ...]
     is_delayed: bool
+    micro_batches: int = 1
 
 
 @dataclass(frozen=True)

@@ -287,14 +287,24 @@ class _ScheduleWriter(TransferWriter):
         return self._registers[value]
 
     def _first_scalars(self) -> None:
-        """Emits pass 0's scalars once, and late, as they may wait for the last step's updates."""
-        if not self._has_first_scalars:
-            self._has_first_scalars = True
-            self._update_scalars(0)
+        """Emits pass 0's scalars once, and late, as they may wait for the last step's updates.
 
-    def _update_scalars(self, pass_: int) -> None:
+        The first backward visit starts from the loss, so an optimizer that takes that can have it.
+        """
+        if self._has_first_scalars:
+            return
+        self._has_first_scalars = True
+        loss = None
+        if terms := self._work.loss_terms:
+            slot = self._work.slot_for("loss", terms)
+            loss = self.acquire(slot, on_device=False, loaded=False)
+            self.emit(act.DeviceToHost(tuple(Ref(self._register(x)) for x in terms), slot, loss))
+        self._update_scalars(0, loss)
+        self.release(loss)
+
+    def _update_scalars(self, pass_: int, loss: Place | None = None) -> None:
         reduced = (chunk for chunk in self._work.layout.chunks if pass_ - 1 in chunk.reductions)
-        self.emit(act.UpdateScalars(pass_, pass_ == self._work.last_pass, tuple(reduced)))
+        self.emit(act.UpdateScalars(pass_, pass_ == self._work.last_pass, tuple(reduced), loss))
 
     def _add_gradient(
         self, chunk: Chunk, values: dict[int, Value], masters: Place | None, *, is_final: bool

@@ -3,6 +3,7 @@
 import functools
 import itertools
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import jax
@@ -15,6 +16,7 @@ from jinfinity.config import Tier
 from jinfinity.core.boxes import Window, whole
 from jinfinity.memory.slots import Entry, Slot, pack
 from jinfinity.optim.kernels import Kernels
+from jinfinity.optim.program import VALUE
 from jinfinity.planning.chunks import Chunk, Group, Layout, TrainingSpec
 from jinfinity.planning.tasks import tasks
 
@@ -44,6 +46,8 @@ class Workload:
         last_pass: The number of the optimizer's pass that updates. Pass 0 runs during backward.
         passes: For each chunk, the passes that work on it.
         fed: The values that the caller supplies: the inputs, and then the constants.
+        loss_terms: If the optimizer takes the step's loss, that of each micro-batch. If there are
+            several, their shares of the mean follow.
         uses: For each computed value, the call that makes it and then those that read it.
         idle_spans: For each value that could leave the device, the pairs of its uses that are far
             apart.
@@ -74,6 +78,13 @@ class Workload:
         self.kernels = Kernels()
         self.scratch_bytes = functools.cache(self._scratch_bytes)
         self.fed = (*dict.fromkeys(program.inputs), *program.constants())
+        self.loss_terms: tuple[Value, ...] = ()
+        if training and VALUE in training.optimizer.arguments:
+            # Each micro-batch's first output is its loss, and its last input is its share.
+            count = training.micro_batches
+            outputs, inputs = len(program.outputs) // count, len(program.inputs) // count
+            shares = program.inputs[inputs - 1 :: inputs] if count > 1 else ()
+            self.loss_terms = (*program.outputs[::outputs], *shares)
 
         self.uses: dict[Value, list[int]] = {}
         for position, call in enumerate(program.calls()):
@@ -89,9 +100,7 @@ class Workload:
         }
         self.activations: dict[Value, Slot] = {}
         for index, value in enumerate(self.idle_spans):
-            window = Window(-1, whole(value.shape))
-            entry = Entry.plain(window, value.dtype, program.shardings.get(value))
-            self.activations[value] = pack(f"activation-{index}", [entry])
+            self.activations[value] = self.slot_for(f"activation-{index}", [value])
 
         self.last_visit: dict[Chunk, int] = {}
         contributions: dict[Chunk, list[int]] = defaultdict(list)
@@ -107,6 +116,12 @@ class Workload:
             or self.passes[chunk] != {0}
             or len(layout.groups[chunk]) > 1
         }
+
+    def slot_for(self, name: str, values: Sequence[Value]) -> Slot:
+        """A slot in which some of the program's values can leave the device."""
+        sharding = self.program.shardings.get
+        entries = (Entry.plain(Window(-1, whole(x.shape)), x.dtype, sharding(x)) for x in values)
+        return pack(name, entries)
 
     def chunks_read_by(self, visit: StageCalls) -> list[Chunk]:
         return self.layout.chunks_of(self.program.windows_of(visit))

@@ -83,6 +83,8 @@ class Executor:
                 self._optimize(action, job)()
             case act.UpdateScalars():
                 assert self.updater is not None
+                if action.loss:
+                    self.updater.note_loss(self._arrays(action.loss, job))
                 self.updater.update_scalars(action.pass_, is_last=action.is_last)
             case act.Return(results=results):
                 job.results = [self._array(ref, job) for ref in results]

@@ -9,19 +9,21 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec, Sharding
+from jax.tree_util import KeyPath
 
 from jinfinity.core.boxes import Window
 from jinfinity.distributed.process_group import ProcessGroup
 from jinfinity.memory.slots import Slot
 from jinfinity.optim import native
 from jinfinity.optim.kernels import Kernels
-from jinfinity.optim.program import OptimizerProgram, Reduction
+from jinfinity.optim.program import VALUE, OptimizerProgram, Reduction
 from jinfinity.optim.scaling import LossScale
 from jinfinity.planning.chunks import Chunk
 from jinfinity.planning.tasks import KernelCall, tasks
 
 # XLA cannot work in the pool, so it gets blocks whose copies are too small to count.
 _BLOCK = 1 << 18
+_PROGRAMS_KEPT = 32
 
 
 class ChunkArrays(NamedTuple):
@@ -51,16 +53,41 @@ class Updater:
     skipped: bool = False
 
     def __post_init__(self) -> None:
-        program = self.program
         self._cpu = jax.local_devices(backend="cpu")[0]
-        jit = functools.cache(lambda graph: jax.jit(graph.__call__))
-        self._shared, self._early = jit(program.shared), jit(program.shared_without_effects)
+        self._send_start = functools.cache(lambda start, sharding: _send(np.int32(start), sharding))
+        self._jit = functools.lru_cache(_PROGRAMS_KEPT)(lambda graph: jax.jit(graph.__call__))
+        self._given: Mapping[KeyPath, np.ndarray] = {}
+        self._offered: dict[KeyPath, np.ndarray] = {}
+        self._load(self.program)
+
+    def prepare(self, program: OptimizerProgram, arguments: Mapping[KeyPath, np.ndarray]) -> None:
+        """Sets the next step's keyword arguments, and the program that was traced for them.
+
+        The program may change only when no update is running or pending.
+        """
+        if program is not self.program:
+            self._load(program)
+        self._given = arguments
+
+    def note_loss(self, terms: Sequence[np.ndarray]) -> None:
+        """Makes the step's loss the argument `value`, unless the caller gave one.
+
+        Args:
+            terms: The loss of each micro-batch and then, if there are several, their shares.
+        """
+        losses, shares = np.array(terms if terms[1:] else [*terms, 1], np.float64).reshape(2, -1)
+        # A micro-batch of weight zero may be NaN.
+        mean = np.where(shares > 0, losses, 0) @ shares
+        self._offered[VALUE] = np.asarray(mean, terms[0].dtype)
+
+    def _load(self, program: OptimizerProgram) -> None:
+        self.program = program
+        self._shared, self._early = map(self._jit, (program.shared, program.shared_without_effects))
         self._reductions = program.reductions
         self._partials: list[dict[Window, Any]] = [{} for _ in self._reductions]
         self._scalars: dict[int, list[np.ndarray]] = {}
         self._unscale: dict[int, np.float32] = {}
         self._sent: dict[int, tuple[dict[int, jax.Array], jax.Array]] = {}
-        self._send_start = functools.cache(lambda start, sharding: _send(np.int32(start), sharding))
         formulas = [leaf.formula for leaf in program.leaves if leaf.formula]
         formulas += [reduction.formula for reduction in self._reductions]
         self._used_scalars = {index for formula in formulas for index in formula.scalars}
@@ -76,9 +103,11 @@ class Updater:
         if not is_last and not any(x.formula.scalars for x in self._reductions if x.pass_ == pass_):
             return
         count, is_applied = len(self.shared_state), is_last and not self.skipped
+        arguments = {**self._offered, **self._given}
+        given = [*(arguments[path] for path in self.program.arguments), *totals]
         types = self.program.shared.inputs[count:]
         with np.errstate(all="ignore"), jax.default_device(self._cpu):
-            inputs = [np.asarray(x).astype(y.dtype) for x, y in zip(totals, types, strict=False)]
+            inputs = [np.asarray(x).astype(y.dtype) for x, y in zip(given, types, strict=False)]
             results = (self._shared if is_applied else self._early)(*self.shared_state, *inputs)
         self._scalars[pass_] = list(map(np.array, results[count:]))
         if is_applied:
