@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
 import jax
@@ -28,8 +28,9 @@ from jinfinity.distributed.sharding import on_mesh
 from jinfinity.engine.base import StreamedModel
 from jinfinity.engine.batches import MicroBatches, on_callers_mesh
 from jinfinity.engine.checkpointing import CheckpointItems
+from jinfinity.engine.optimizer import ExtraArgs, TracedOptimizer
 from jinfinity.engine.params import CallerArray, adopted_state
-from jinfinity.engine.requests import Loss, step_request, trace_training
+from jinfinity.engine.requests import Loss, step_request
 from jinfinity.optim.scaling import LossScale
 from jinfinity.planning.placement import ExecutionPlan
 from jinfinity.planning.search import PlanRequest
@@ -109,7 +110,8 @@ class Engine:
         self._state = model.state
         self._weights = model.weights
         with model.starting():
-            self._training = trace_training(optimizer, model.weights, config, model.budgets)
+            self._traced = TracedOptimizer(optimizer, model.weights, config, model.budgets)
+            self._training = self._traced.initial()
             self._optimizer = self._training.optimizer
             weights = model.weights.sources(model.room)
             adopted = None if opt_state is None else adopted_state(opt_state, self._optimizer)
@@ -124,13 +126,20 @@ class Engine:
         self._extra: Any = None
 
     @_off_mesh()
-    def step(self, batch: Any, *rest: Any, weights: ArrayLike | None = None) -> StepResult:
+    def step(
+        self,
+        batch: Any,
+        *rest: Any,
+        weights: ArrayLike | None = None,
+        extra_args: Mapping[str, Any] | None = None,
+    ) -> StepResult:
         """Takes one optimizer step. The last writes go on in the background after it returns.
 
         Args:
             batch: A pytree of arrays, split on their leading axis over devices and micro-batches.
             *rest: Further arguments of `loss_fn`, such as random keys. They are not split.
             weights: How much each micro-batch counts, such as its number of counted tokens.
+            extra_args: Keywords for the optimizer's `update`. `value` defaults to the step's loss.
 
         Example:
             loss = engine.step({"x": x, "y": y}, jax.random.key(engine.step_count)).loss
@@ -138,7 +147,9 @@ class Engine:
         model, config = self._model, self._model.config
         model.check_open()
         self._state.settle()
-        model.announce(f"step {self._steps + 1}", (batch, *rest), weights)
+        extra = ExtraArgs(extra_args)
+        model.announce(f"step {self._steps + 1}{extra}", (batch, *rest), weights)
+        training = self._traced.for_step(extra, self._training if self._updater else None)
         scale = self._loss_scale.value if self._loss_scale else 1
         batches = MicroBatches(batch, rest, config, model.device_mesh, weights, scale)
         if self._updater is None:
@@ -150,9 +161,14 @@ class Engine:
             held = self._state.plan if self._updater else None
             return dataclasses.replace(wanted, layout=held.work.layout if held else None), tree
 
-        call = model.planned(batches.first.signature, request, self._training)
+        call = model.planned((batches.first.signature, training), request, training)
+        if training is not self._training:
+            self._state.finish()
+            self._items = CheckpointItems(model.weights, training)
+            self._training, self._optimizer = training, training.optimizer
         if self._updater is None:
             self._updater = self._create(call.plan)
+        self._updater.prepare(self._optimizer, extra.arrays)
         is_stale = config.delayed_update and self._steps > config.delayed_update_after
         inputs = model.inputs_of(call, batches.inputs())
         with jax.profiler.StepTraceAnnotation("step", step_num=self._steps + 1):

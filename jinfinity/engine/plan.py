@@ -23,8 +23,9 @@ from jinfinity.core.errors import BudgetError, Error
 from jinfinity.core.platforms import check_cpu_backend
 from jinfinity.distributed.sharding import DATA, DeviceMesh, on_mesh
 from jinfinity.engine.batches import MicroBatches
+from jinfinity.engine.optimizer import trace_training
 from jinfinity.engine.params import Weights
-from jinfinity.engine.requests import Loss, step_request, trace_training
+from jinfinity.engine.requests import Loss, step_request
 from jinfinity.memory.budgets import Budgets, budgets_within, device_limit, host_limit
 from jinfinity.planning import gpu_compiler
 from jinfinity.planning.hardware import Hardware, HardwareLike, find_hardware, typical, typical_of

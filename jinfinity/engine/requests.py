@@ -9,23 +9,16 @@ from typing import Any
 
 import jax
 import numpy as np
-import optax
 from jax.sharding import Sharding
 from jax.tree_util import PyTreeDef
 
 from jinfinity.compiler.graph import Graph
 from jinfinity.compiler.tracing import trace_on, user_errors
-from jinfinity.config import Config
 from jinfinity.core.errors import Error
-from jinfinity.core.sizes import power_of_two
 from jinfinity.engine.arguments import Arguments
 from jinfinity.engine.batches import MicroBatches
 from jinfinity.engine.params import Weights
-from jinfinity.memory.budgets import Budgets
-from jinfinity.optim.program import with_norm
 from jinfinity.optim.scaling import scale_gradient
-from jinfinity.optim.splitting import check_optimizer, split_optimizer
-from jinfinity.planning.chunks import TrainingSpec
 from jinfinity.planning.search import PlanRequest
 
 
@@ -83,23 +76,6 @@ def forward_request(
     """The request for `fn(params, *args)`, and the structure of its result."""
     graph, tree = _trace(fn, "The function", weights, args)
     return PlanRequest(graph, weights.names, weights.zero, shardings), tree
-
-
-def trace_training(
-    optimizer: optax.GradientTransformation, weights: Weights, config: Config, budgets: Budgets
-) -> TrainingSpec:
-    """Splits the optimizer by leaf, and chooses the dtype of each master weight."""
-    check_optimizer(optimizer)
-    # With its gradient, state and results, and room for the next to arrive, such a leaf still fits.
-    whole_bytes = power_of_two(min(budgets) // 32)
-    with user_errors("The optimizer"):
-        program = split_optimizer(optimizer, weights.tree.unflatten(weights.masters), whole_bytes)
-    if config.compute_dtype == "float16":
-        program = with_norm(program)
-    # A frozen leaf never needs more bits than it came with.
-    leaves = zip(program.leaves, weights.masters, weights.given, strict=True)
-    masters = (x.dtype if leaf.reads_weights else y.dtype for leaf, x, y in leaves)
-    return TrainingSpec(program, tuple(masters), config.delayed_update)
 
 
 def _trace(
