@@ -41,8 +41,8 @@ class ExtraArgs:
         given = {} if given is None else given
         if not (isinstance(given, Mapping) and all(isinstance(name, str) for name in given)):
             raise Error("extra_args must map keywords to values, as in {'value': validation_loss}.")
-        self._leaves, self._tree = jax.tree.flatten_with_path(dict(given))
-        self.types: dict[str, Any] = self._tree.unflatten(_type(*leaf) for leaf in self._leaves)
+        self._leaves, tree = jax.tree.flatten_with_path(dict(given))
+        self.types: dict[str, Any] = jax.tree.unflatten(tree, [_type(*x) for x in self._leaves])
 
     @functools.cached_property
     def arrays(self) -> dict[KeyPath, np.ndarray]:

@@ -44,7 +44,7 @@ class Keywords:
     def around(self, arrays: Sequence[jax.Array]) -> dict[str, Any]:
         """The arguments, with `arrays` in place of their types."""
         traced = dict(zip(self.paths, self._keys.wrap(arrays), strict=True))
-        return dict(self._tree.unflatten(traced.get(path, leaf) for path, leaf in self._leaves))
+        return dict(jax.tree.unflatten(self._tree, [traced.get(*leaf) for leaf in self._leaves]))
 
 
 def _check_sizes(extra_args: Mapping[str, Any], params: optax.Params) -> None:

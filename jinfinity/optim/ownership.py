@@ -7,6 +7,7 @@ is *whole*, and needs all of its arrays in memory at once, except along its batc
 """
 
 import contextlib
+import math
 from collections import defaultdict
 from collections.abc import Sequence
 
@@ -37,7 +38,8 @@ class Ownership:
     Args:
         graph: Any inputs after the state are keyword arguments, which are shared.
         count: The number of leaves.
-        whole_bytes: A leaf up to this size is made whole if that saves a pass over it.
+        whole_bytes: A leaf up to this size is made whole if that saves a pass over it. If it is
+            infinite, no whole leaf is cut along its batch axes either.
 
     Attributes:
         owner: The leaf of each value that has one.
@@ -50,6 +52,7 @@ class Ownership:
 
     def __init__(self, graph: Graph, count: int, whole_bytes: float) -> None:
         self._graph = graph
+        self._cuts_leaves = whole_bytes < math.inf
         self._gradients, self._weights = graph.inputs[:count], graph.inputs[count : 2 * count]
         self._new_state = graph.outputs[count:]
         self._state = graph.inputs[2 * count :][: len(self._new_state)]
@@ -63,7 +66,8 @@ class Ownership:
         while self._adopt_state():
             self._propagate()
         self._find_whole()
-        self._find_batch_axes()
+        if self._cuts_leaves:
+            self._find_batch_axes()
         self._keep_inside(whole_bytes)
 
     def _propagate(self) -> None:
@@ -106,10 +110,12 @@ class Ownership:
                 if not large.isdisjoint(op.inputs) or any(map(_is_large, op.outputs)):
                     large.update(op.outputs)
             # A small array, such as Muon's coefficients, stays shared for all parts of the leaf.
+            # `offload` cuts no leaf, and its checkpoints depend on which state is shared.
             for old, new in zip(self._state, self._new_state, strict=True):
                 if len(met[old]) == 1:
                     leaf = met[old].pop()
-                    if new in large or old in large or old.shape == self._weights[leaf].shape:
+                    is_own = old.shape == self._weights[leaf].shape or {old, new} & large
+                    if is_own or not self._cuts_leaves:
                         owner[old] = leaf
         return len(owner) > known
 
@@ -139,7 +145,7 @@ class Ownership:
             made = () if is_elementwise(op) or op.name in _FUSED else op.outputs
             sizes = [0, *(bulk[x] for x in op.inputs), *(x.size for x in made)]
             bulk.update((x, max(sizes)) for x in op.outputs if x.shape)
-        state = defaultdict(dict)
+        state: dict[int | None, dict[Value, Value]] = defaultdict(dict)
         for old, new in zip(self._state, self._new_state, strict=True):
             state[self.owner.get(old)][old] = new
         for leaf in self.whole:

@@ -66,7 +66,8 @@ def split_optimizer(
     """Splits `optimizer` for a pytree of abstract `params`.
 
     Args:
-        whole_bytes: A leaf up to this size is updated whole if that saves a pass over it.
+        whole_bytes: A leaf up to this size is updated whole if that saves a pass over it. With
+            the default, no batch axes are looked for.
         gradients: The abstract gradients, if their types differ from those of `params`.
         applies: If False, formulas give optax's updates in place of the new weights.
         extra_args: Abstract keyword arguments for the update, which become inputs of the shared

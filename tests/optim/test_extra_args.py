@@ -7,11 +7,13 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from emulator import Emulator
 from jax.sharding import Mesh
 
 import jinfinity as ji
 from jinfinity.compiler.cache_keys import CacheKeys
 from jinfinity.optim.splitting import split_optimizer
+from jinfinity.planning.hardware import NAMED
 from jinfinity.planning.search import PlanSearch
 from support import problems
 from support.optimizers import ALL, EPS
@@ -82,7 +84,7 @@ def train(engine, keywords, first=0, **options):
 @pytest.mark.parametrize(
     "optimizer",
     [
-        pytest.param(optax.polyak_sgd(10.0, 0.1), id="polyak"),
+        pytest.param(optax.polyak_sgd(10.0, 0.1), id="polyak", marks=exhaustive),
         pytest.param(optax.contrib.momo(10.0), id="momo", marks=exhaustive),
         pytest.param(optax.contrib.momo_adam(**EPS), id="momo adam", marks=exhaustive),
         pytest.param(optax.MultiSteps(PLATEAU, 2), id="multi steps", marks=exhaustive),
@@ -116,6 +118,17 @@ def test_the_value_is_the_weighted_mean_of_the_micro_batches(devices, weights, i
     with on_disk(optimizer, mesh, micro_batches=3, delayed_update=is_delayed) as engine:
         actual = train(engine, [None] * 3, weights=weights)
     assert_close(actual, plain(optimizer, [{}] * 3, weights=weights, is_delayed=is_delayed))
+
+
+@exhaustive
+def test_the_loss_crosses_an_emulated_link_to_an_update_on_the_device(on_disk):
+    def by_row(updates, value):
+        return jax.tree.map(lambda x: x * value * np.linspace(0, 1, 32, dtype=np.float32), updates)
+
+    with Emulator(NAMED["a3-highgpu-1g"]).installed(), on_disk(custom(by_row)) as engine:
+        actual = train(engine, [None] * 3)
+        assert engine._state.plan.placement.on_device
+    assert_close(actual, plain(custom(by_row), [{}] * 3))
 
 
 def test_the_value_is_not_scaled_in_float16():

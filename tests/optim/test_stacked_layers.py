@@ -64,7 +64,7 @@ ADAFACTOR = optax.adafactor(1e-2, momentum=0.9, **FACTORED)
     ("problem", "optimizer", "settings"),
     [
         pytest.param(LAYERS, muon(), {}, id="muon"),
-        pytest.param(stack(16, 32, 48), ADAFACTOR, {}, id="adafactor"),
+        pytest.param(FEW, ADAFACTOR, {}, id="adafactor"),
         pytest.param(
             stack(32, 12, 48, axis=1), clipped(muon(0, 2)), {}, id="second axis", marks=exhaustive
         ),
@@ -73,6 +73,7 @@ ADAFACTOR = optax.adafactor(1e-2, momentum=0.9, **FACTORED)
             optax.chain(optax.sgd(0.1, 0.9), stateless(lambda x: x * DECAY)),
             {},
             id="a rate for each layer",
+            marks=exhaustive,
         ),
         pytest.param(FEW, over_layers(optax.lamb(1e-2, **EPS)), {}, id="vmap", marks=exhaustive),
         pytest.param(FEW, over_layers(muon()), {}, id="vmap of muon", marks=exhaustive),
@@ -110,7 +111,7 @@ def test_stacked_layers_need_no_more_of_the_host_than_separate_ones(tmp_path):
 @pytest.mark.parametrize(
     ("devices", "optimizer"),
     [
-        (1, muon()),
+        (1, optax.chain(muon(), stateless(lambda x: x * DECAY[:3]))),
         pytest.param(3, ADAFACTOR, marks=exhaustive),
         pytest.param(2, optax.chain(muon(), stateless(lambda x: x * DECAY[:3])), marks=exhaustive),
     ],
@@ -135,6 +136,11 @@ def test_tiled_layers_are_saved_and_restored_into_another_layout(devices, optimi
         state = to_numpy((engine.params, engine.opt_state))
     expected = resident(problem, optimizer, 3)
     assert_close(state, (expected.params, expected.opt_state))
+
+
+def test_offload_keeps_the_shared_state_that_its_checkpoints_have():
+    """Muon's coefficients went with the leaf in released versions, if it was the only one."""
+    assert len(split_optimizer(muon(), FEW.init(), applies=False).leaves[0].state) == 2
 
 
 def gram(x):
