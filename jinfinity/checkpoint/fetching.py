@@ -25,7 +25,7 @@ from jinfinity.checkpoint.arrays import (
 )
 from jinfinity.core.boxes import Box, view_of
 from jinfinity.core.errors import BudgetError
-from jinfinity.core.sizes import format_size
+from jinfinity.core.sizes import format_size, format_sizes
 from jinfinity.distributed.process_group import ProcessGroup
 from jinfinity.memory.swap import SwapDirectory, free_bytes
 
@@ -96,9 +96,10 @@ def _reading_bytes(arrays: Sequence[StoredArray], host_room: int) -> int:
     if largest is None or largest.chunk_bytes <= IN_FLIGHT_BYTES:
         return 0
     if (need := _COPIES_OF_A_CHUNK * largest.chunk_bytes) > host_room:
+        needed, free = format_sizes(need, max(host_room, 0))
         raise BudgetError(
             f"{largest.label} is stored in chunks of {format_size(largest.chunk_bytes)}. Reading "
-            f"one needs {format_size(need)}, but {format_size(max(host_room, 0))} of host_memory "
+            f"one needs {needed}, but {free} of host_memory "
             f"is free. Raise host_memory by {format_size(need - host_room)}, or save the weights "
             "with Orbax's SaveArgs(chunk_byte_size=4 << 20)."
         )

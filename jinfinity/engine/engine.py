@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
 import jax
@@ -24,8 +24,9 @@ from jinfinity.engine import modules
 from jinfinity.engine.base import StreamedModel
 from jinfinity.engine.batches import MicroBatches, on_callers_mesh
 from jinfinity.engine.checkpointing import CheckpointItems
+from jinfinity.engine.optimizer import ExtraArgs, TracedOptimizer
 from jinfinity.engine.params import CallerArray, adopted_state
-from jinfinity.engine.requests import Loss, TracedCall, step_request, trace_training
+from jinfinity.engine.requests import Loss, TracedCall, step_request
 from jinfinity.engine.state_arrays import StateArrays
 from jinfinity.engine.state_trees import StateTrees
 from jinfinity.optim.scaling import LossScale
@@ -105,37 +106,46 @@ class Engine:
         self._state = model.state
         self._weights = model.weights
         with model.starting():
-            self._training = trace_training(optimizer, model.weights, config, model.budgets)
-            self._optimizer = self._training.optimizer
+            self._optimizer = TracedOptimizer(optimizer, model.weights, config, model.budgets)
+            self._training = self._optimizer.initial()
+            program = self._training.optimizer
             weights = model.weights.sources(model.room)
-            adopted = None if opt_state is None else adopted_state(opt_state, self._optimizer)
+            adopted = None if opt_state is None else adopted_state(opt_state, program)
             # Until the first step these are the truth, and the tiers at most a copy for `apply`.
             model.sources = self._numbered(weights, adopted)
         self._loss_scale = LossScale() if config.compute_dtype == "float16" else None
-        self._items = CheckpointItems(model.weights, self._training)
         self._checkpointer = Checkpointer(model.process_group)
         self._fetched: Fetched | None = None
-        self._arrays = StateArrays(model, self._optimizer)
-        self._trees = StateTrees(model, self._optimizer, self._arrays)
+        self._arrays = StateArrays(model, program)
+        self._trees = StateTrees(model, program, self._arrays)
         self._steps = 0
         self._extra: Any = None
         self._interrupted_save: tuple[object, Saving] | None = None
 
     @_off_mesh()
-    def step(self, batch: Any, *rest: Any, weights: ArrayLike | None = None) -> StepResult:
+    def step(
+        self,
+        batch: Any,
+        *rest: Any,
+        weights: ArrayLike | None = None,
+        extra_args: Mapping[str, Any] | None = None,
+    ) -> StepResult:
         """Takes one optimizer step. The last writes go on in the background after it returns.
 
         Args:
             batch: A pytree of arrays, split on their leading axis over devices and micro-batches.
             *rest: Further arguments of `loss_fn`, such as random keys. They are not split.
             weights: How much each micro-batch counts, such as its number of counted tokens.
+            extra_args: Keywords for the optimizer's `update`. `value` defaults to the step's loss.
 
         Example:
             loss = engine.step({"x": x, "y": y}, jax.random.key(engine.step_count)).loss
         """
         model, config, arrays = self._model, self._model.config, self._arrays
         self._begin_call()
-        model.announce(f"step {self._steps + 1}", (batch, *rest), weights)
+        extra = ExtraArgs(extra_args)
+        model.announce(f"step {self._steps + 1}{extra}", (batch, *rest), weights)
+        training = self._optimizer.for_step(extra, self._training if arrays.updater else None)
         scale = self._loss_scale.value if self._loss_scale else 1
         batches = MicroBatches(batch, rest, config, model.device_mesh, weights, scale)
         if arrays.updater is None:
@@ -148,11 +158,15 @@ class Engine:
             wanted = dataclasses.replace(traced.request, layout=held.work.layout if held else None)
             return dataclasses.replace(traced, request=wanted)
 
-        call = model.planned(batches.first.signature, request, self._training)
+        call = model.planned((batches.first.signature, training), request, training)
         inputs = model.inputs_of(call, batches.inputs(model.variables_of(call), call.traced.keys))
 
         def run() -> tuple[list[jax.Array], Updater]:
+            if training is not self._training:
+                self._state.finish()
+                self._training = training
             updater = arrays.updater = arrays.updater or self._create(call.plan)
+            updater.prepare(training.optimizer, extra.arrays)
             is_stale = config.delayed_update and self._steps > config.delayed_update_after
             results = self._state.run(call.plan, inputs, is_stale=is_stale)
             self._steps += 1
@@ -201,7 +215,9 @@ class Engine:
 
         def contents() -> Contents:
             stored = self._state.snapshot() if self._arrays.updater else None
-            return self._items.contents(*notes, self._arrays.outside_tiers(), stored)
+            return CheckpointItems(self._weights, self._training).contents(
+                *notes, self._arrays.outside_tiers(), stored
+            )
 
         def start() -> Saving:
             self._checkpointer.finish()
@@ -239,7 +255,8 @@ class Engine:
         group.agree("to restore")
         checkpoint = group.together("calls", lambda: open_checkpoint(directory, step))
         group.agree(f"to restore step {checkpoint.step}")
-        stored = group.together("calls", lambda: self._items.arrays(checkpoint))
+        items = CheckpointItems(self._weights, self._training)
+        stored = group.together("calls", lambda: items.arrays(checkpoint))
         notes = checkpoint.notes or {}
         fetched = Fetched([*stored.values()], self._state.host_room(), self._state.nvme_dirs, group)
         arrays = dict(zip(stored, fetched.arrays, strict=True))
@@ -331,10 +348,9 @@ class Engine:
 
     def _create(self, plan: ExecutionPlan) -> Updater:
         """Fills the tiers for the first step."""
-        model, shared = self._model, self._arrays.initial_scalars()
-        updater = Updater(
-            self._optimizer, shared, plan.work.kernels, self._loss_scale, model.process_group
-        )
+        model, program = self._model, self._training.optimizer
+        shared = self._arrays.initial_scalars(program)
+        updater = Updater(program, shared, plan.work.kernels, self._loss_scale, model.process_group)
         self._state.create(plan, model.sources, updater)
         self._forget_sources()
         return updater
@@ -356,7 +372,7 @@ class Engine:
     ) -> dict[int, LazyArray]:
         """Numbers the weights and then the optimizer's state, which is initialized if None."""
         if state is None:
-            state = lazy_outputs(self._optimizer.init, weights, self._model.room)
+            state = lazy_outputs(self._training.optimizer.init, weights, self._model.room)
         return dict(enumerate([*weights, *state]))
 
     def _forget_sources(self) -> None:

@@ -101,7 +101,6 @@ def optimizer_for(
     if not has_modules(params):
         return optimizer
     nnx, trained = _nnx(), trained_leaves(params)
-    optimizer = optax.with_extra_args_support(optimizer)
 
     def states(tree: Any) -> Any:
         return _map_modules(lambda module: nnx.filter_state(module.state, nnx.Param), tree)

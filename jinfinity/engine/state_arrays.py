@@ -40,8 +40,6 @@ class StateArrays:
         self.version = 0
         self._model = model
         self._state = model.state
-        first = len(model.weights.masters)
-        self._shared = [first + index for index in optimizer.shared_state]
         self._changed_at: Counter[int] = Counter()
         self._all_changed_at = 0
 
@@ -54,9 +52,10 @@ class StateArrays:
         changed_at = max(self._all_changed_at, self._changed_at[number])
         return self._state.is_open and changed_at <= version
 
-    def initial_scalars(self) -> list[np.ndarray]:
+    def initial_scalars(self, optimizer: OptimizerProgram) -> list[np.ndarray]:
         """The optimizer's shared state, read from its sources."""
-        return [np.array(self._model.sources[x][...], self.likes[x].dtype) for x in self._shared]
+        numbers = self._shared_by(optimizer)
+        return [np.array(self._model.sources[x][...], self.likes[x].dtype) for x in numbers]
 
     def outside_tiers(self) -> dict[int, LazyArray]:
         """The arrays that the tiers do not hold, or hold an old copy of."""
@@ -76,6 +75,13 @@ class StateArrays:
         new = {n: x for n, x in arrays.items() if self._number_of(x) != n}
         if new:
             self._state.shield.run(lambda: self._replace(new))
+
+    @property
+    def _shared(self) -> list[int]:
+        return self._shared_by(self.updater.program) if self.updater else []
+
+    def _shared_by(self, optimizer: OptimizerProgram) -> list[int]:
+        return [len(self._model.weights.names) + index for index in optimizer.shared_state]
 
     def _number_of(self, array: LazyArray) -> int | None:
         """Which of these arrays it is, if any."""

@@ -10,7 +10,7 @@ import jax
 
 from jinfinity.config import Config
 from jinfinity.core.errors import BudgetError, Error
-from jinfinity.core.sizes import format_size, parse_size, power_of_two
+from jinfinity.core.sizes import format_size, format_sizes, parse_size, power_of_two
 from jinfinity.memory import cgroups
 
 ALLOCATOR_SHARE = 0.92
@@ -124,7 +124,8 @@ def _free_bytes(device: jax.Device) -> int:
 
 
 def _explain(budget: int, device: jax.Device, limit: int, used: int) -> str:
-    cause = f"XLA's allocator has {format_size(limit)} on {device}"
+    given, has = format_sizes(budget, limit)
+    cause = f"XLA's allocator has {has} on {device}"
     ways = [f"Lower device_memory to {format_size((limit - used) * 9 // 10)}, or leave it unset."]
     if used:
         cause += f", and arrays already hold {format_size(used)} of that"
@@ -143,7 +144,7 @@ def _explain(budget: int, device: jax.Device, limit: int, used: int) -> str:
             )
         else:
             ways.append(f"The allocator has {share:.0%} of the card, which {name} sets.")
-    return f"device_memory is {format_size(budget)}, but {cause}. {' '.join(ways)}"
+    return f"device_memory is {given}, but {cause}. {' '.join(ways)}"
 
 
 def host_limit(root: Path = Path("/")) -> int:

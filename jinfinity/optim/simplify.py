@@ -2,6 +2,8 @@
 
 from collections.abc import Hashable, Sequence
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
@@ -9,7 +11,8 @@ from jinfinity.compiler.cache_keys import CacheKeys, constant_key
 from jinfinity.compiler.graph import Builder, ConstantFolder, Graph, Op, Value, from_jaxpr
 from jinfinity.core import compat
 
-_WRAPPERS = ("custom_jvp_call", "custom_vjp_call", *compat.REMATS)
+WRAPPERS = ("custom_jvp_call", "custom_vjp_call", *compat.REMATS)
+"""Primitives that only run their one jaxpr, unless they are differentiated."""
 
 
 def without_branches(graph: Graph) -> Graph:
@@ -18,7 +21,7 @@ def without_branches(graph: Graph) -> Graph:
     A `cond` around all leaves, as in `optax.apply_if_finite`, would tie them together. The others
     only matter to differentiation, and an update is never differentiated.
     """
-    has_any = any(op.name in ("cond", *_WRAPPERS) for op in graph.ops)
+    has_any = any(op.name in ("cond", *WRAPPERS) for op in graph.ops)
     return _BranchInliner().rewrite(graph) if has_any else graph
 
 
@@ -27,9 +30,33 @@ class _BranchInliner(Builder):
         if op.name == "cond" and not op.has_effects:
             results = [self.splice(from_jaxpr(x), inputs[1:]) for x in op.params["branches"]]
             return [self.call(lax.select_n, inputs[0], *xs) for xs in zip(*results, strict=True)]
-        if op.name in _WRAPPERS:
+        if op.name in WRAPPERS:
             return self.splice(from_jaxpr(compat.body(op.params)), inputs)
         return super().add(op, inputs)
+
+
+def without_inner_products(graph: Graph) -> Graph:
+    """`graph` with each inner product turned into a sum, which can be taken in parts."""
+    return _InnerProducts().rewrite(graph) if any(map(_is_inner_product, graph.ops)) else graph
+
+
+class _InnerProducts(Builder):
+    def add(self, op: Op, inputs: Sequence[Value]) -> Sequence[Value]:
+        if not _is_inner_product(op):
+            return super().add(op, inputs)
+        axes = tuple(map(tuple, op.params["dimension_numbers"][0]))
+        return [self.call(_sum_of_products, *inputs, axes=axes, dtype=op.outputs[0].dtype)]
+
+
+def _is_inner_product(op: Op) -> bool:
+    return op.name == "dot_general" and not op.outputs[0].shape
+
+
+def _sum_of_products(
+    x: jax.Array, y: jax.Array, axes: tuple[Sequence[int], Sequence[int]], dtype: np.dtype
+) -> jax.Array:
+    wide = jnp.promote_types(dtype, np.float32) if jnp.issubdtype(dtype, np.inexact) else dtype
+    return (x.astype(wide) * jnp.moveaxis(y, axes[1], axes[0]).astype(wide)).sum().astype(dtype)
 
 
 class Simplifier(Builder):

@@ -8,20 +8,22 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.sharding import NamedSharding, PartitionSpec, Sharding
+from jax.tree_util import KeyPath
 
 from jinfinity.core.boxes import Window
 from jinfinity.distributed.process_group import ProcessGroup
 from jinfinity.memory.slots import Slot
 from jinfinity.optim import native
 from jinfinity.optim.kernels import Kernels
-from jinfinity.optim.program import OptimizerProgram, Reduction
+from jinfinity.optim.program import VALUE, OptimizerProgram, Reduction
 from jinfinity.optim.scaling import LossScale
 from jinfinity.planning.chunks import Chunk
 from jinfinity.planning.tasks import KernelCall, tasks
 
 # XLA cannot work in the pool, so it gets blocks whose copies are too small to count.
 _BLOCK = 1 << 18
+_PROGRAMS_KEPT = 32
 
 
 class ChunkArrays(NamedTuple):
@@ -51,10 +53,36 @@ class Updater:
     skipped: bool = False
 
     def __post_init__(self) -> None:
-        program = self.program
         self._cpu = jax.local_devices(backend="cpu")[0]
-        jit = functools.cache(lambda graph: jax.jit(graph.__call__))
-        self._shared, self._early = jit(program.shared), jit(program.shared_without_effects)
+        self._send_start = functools.cache(lambda start, sharding: _send(np.int32(start), sharding))
+        self._jit = functools.lru_cache(_PROGRAMS_KEPT)(lambda graph: jax.jit(graph.__call__))
+        self._given: Mapping[KeyPath, np.ndarray] = {}
+        self._offered: dict[KeyPath, np.ndarray] = {}
+        self._load(self.program)
+
+    def prepare(self, program: OptimizerProgram, arguments: Mapping[KeyPath, np.ndarray]) -> None:
+        """Sets the next step's keyword arguments, and the program that was traced for them.
+
+        The program may change only when no update is running or pending.
+        """
+        if program is not self.program:
+            self._load(program)
+        self._given = arguments
+
+    def note_loss(self, terms: Sequence[np.ndarray]) -> None:
+        """Makes the step's loss the argument `value`, unless the caller gave one.
+
+        Args:
+            terms: The loss of each micro-batch and then, if there are several, their shares.
+        """
+        losses, shares = np.array(terms if terms[1:] else [*terms, 1], np.float64).reshape(2, -1)
+        # A micro-batch of weight zero may be NaN.
+        mean = np.where(shares > 0, losses, 0) @ shares
+        self._offered[VALUE] = np.asarray(mean, terms[0].dtype)
+
+    def _load(self, program: OptimizerProgram) -> None:
+        self.program = program
+        self._shared, self._early = map(self._jit, (program.shared, program.shared_without_effects))
         self._reductions = program.reductions
         self._partials: list[dict[Window, Any]] = [{} for _ in self._reductions]
         self._scalars: dict[int, list[np.ndarray]] = {}
@@ -75,9 +103,11 @@ class Updater:
         if not is_last and not any(x.formula.scalars for x in self._reductions if x.pass_ == pass_):
             return
         count, is_applied = len(self.shared_state), is_last and not self.skipped
+        arguments = {**self._offered, **self._given}
+        given = [*(arguments[path] for path in self.program.arguments), *totals]
         types = self.program.shared.inputs[count:]
         with np.errstate(all="ignore"), jax.default_device(self._cpu):
-            inputs = [np.asarray(x).astype(y.dtype) for x, y in zip(totals, types, strict=False)]
+            inputs = [np.asarray(x).astype(y.dtype) for x, y in zip(given, types, strict=False)]
             results = (self._shared if is_applied else self._early)(*self.shared_state, *inputs)
         self._scalars[pass_] = list(map(np.array, results[count:]))
         if is_applied:
@@ -159,24 +189,24 @@ class Updater:
         return [self._call(task, block, pass_).item() for block in blocks]
 
     def _call(self, task: KernelCall, arrays: ChunkArrays, pass_: int) -> Any:
-        scalars = [self._scalars[pass_][index] for index in task.kernel.formula.scalars]
+        scalars = [
+            self._scalars[pass_][index] if index >= 0 else np.int32(task.part[~index][0])
+            for index in task.kernel.formula.scalars
+        ]
         return self.kernels[task.kernel](*arrays[:3], scalars, self._unscale[pass_])
 
     def _call_on_device(self, task: KernelCall, arrays: ChunkArrays, pass_: int) -> Any:
         """A pass's scalars go up once. With each kernel, they would queue behind the weights."""
+        sharding = arrays.gradient[0].sharding
         if pass_ not in self._sent:
-            sharding = arrays.gradient[0].sharding
-            if isinstance(sharding, NamedSharding):
-                sharding = sharding.update(spec=PartitionSpec())
-
-            def sent(value: Any) -> jax.Array:
-                return jax.make_array_from_callback(value.shape, sharding, lambda _: value)
-
             known = self._scalars.get(pass_, [])
-            used = {index: sent(known[index]) for index in self._used_scalars if known}
-            self._sent[pass_] = used, sent(self._unscale[pass_])
+            used = {index: _send(known[index], sharding) for index in self._used_scalars if known}
+            self._sent[pass_] = used, _send(self._unscale[pass_], sharding)
         used, unscale = self._sent[pass_]
-        scalars = [used[index] for index in task.kernel.formula.scalars]
+        scalars = [
+            used[index] if index >= 0 else self._send_start(task.part[~index][0], sharding)
+            for index in task.kernel.formula.scalars
+        ]
         return self.kernels[task.kernel](*arrays[:3], scalars, unscale)
 
     def _check_norm(self, totals: Sequence[Any]) -> None:
@@ -208,6 +238,13 @@ class Updater:
         rows = np.array([np.frombuffer(bytes.fromhex(text), np.complex128) for text in texts])
         columns = (column if column.imag.any() else column.real for column in rows.T)
         return list(map(_combined, self._reductions, columns))
+
+
+def _send(value: Any, beside: Sharding) -> jax.Array:
+    """Copies a small array to every device of a sharding."""
+    if isinstance(beside, NamedSharding):
+        beside = beside.update(spec=PartitionSpec())
+    return jax.make_array_from_callback(value.shape, beside, lambda _: value)
 
 
 def _combined(reduction: Reduction, values: Any) -> Any:
