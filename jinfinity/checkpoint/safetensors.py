@@ -67,7 +67,9 @@ class _File:
 
 
 class StoredTensor(boxes.BoxedArray):
-    """A tensor that stays in its file until a part of it is asked for."""
+    """A tensor that stays in its file until a part of it is asked for. So does a copy of it."""
+
+    __reduce_ex__ = object.__reduce_ex__
 
     def __init__(
         self, file: _File, offset: int, shape: boxes.Shape, stored: np.dtype, dtype: DTypeLike

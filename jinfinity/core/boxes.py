@@ -15,6 +15,9 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from numpy.typing import DTypeLike
 
+from jinfinity.core import array_protocol
+from jinfinity.core.array_methods import ArrayMethods
+
 Shape = tuple[int, ...]
 Box = tuple[tuple[int, int], ...]
 """A start and a stop for each axis. Unlike slices before Python 3.12, it can be hashed."""
@@ -123,12 +126,13 @@ class Grid:
         return itertools.product(*(itertools.pairwise(edges) for edges in self.edges))
 
 
-class BoxedArray(abc.ABC):
-    """A lazy array that can read a box. NumPy's indexing and `np.asarray` follow from that."""
+class BoxedArray(ArrayMethods):
+    """A lazy array that can read a box. Indexing, `np.asarray` and arithmetic follow from that."""
 
     def __init__(self, shape: Shape, dtype: DTypeLike) -> None:
         self.shape = tuple(shape)
         self.dtype = np.dtype(dtype)
+        array_protocol.register_with_flax(type(self))
 
     @abc.abstractmethod
     def read(self, box: Box) -> np.ndarray:
@@ -161,17 +165,11 @@ class BoxedArray(abc.ABC):
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
         return np.asarray(self[...], dtype)
 
-    def __bool__(self) -> bool:
-        return bool(self[...])
-
-    def __int__(self) -> int:
-        return int(self[...])
-
-    def __float__(self) -> float:
-        return float(self[...])
-
     def __repr__(self) -> str:
         return f"{type(self).__name__}(shape={self.shape}, dtype={self.dtype})"
+
+
+array_protocol.register_with_jax(BoxedArray)
 
 
 def _bound(index: tuple[Any, ...], shape: Shape) -> tuple[Box, tuple[Any, ...]]:
