@@ -23,7 +23,7 @@ from jinfinity.core.boxes import LazyArray
 from jinfinity.core.errors import Error
 from jinfinity.distributed.process_group import ProcessGroup
 from jinfinity.distributed.sharding import DeviceMesh, on_mesh
-from jinfinity.engine import batches
+from jinfinity.engine import batches, packing
 from jinfinity.engine.arguments import arguments
 from jinfinity.engine.params import Weights
 from jinfinity.engine.requests import forward_request
@@ -135,7 +135,7 @@ class StreamedModel:
 
             call = self.planned((fn, traced.signature), request, None)
             if held is None:
-                self.state.create(call.plan, self.sources, None)
+                self.state.create(call.plan, packing.packed(self.sources), None)
             wait = self.state.start(call.plan, self.inputs_of(call, traced.arrays))
             return call.tree.unflatten(batches.on_callers_mesh(wait(), self.device_mesh))
 

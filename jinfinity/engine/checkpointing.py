@@ -6,7 +6,6 @@ import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import jax
 import numpy as np
 from jax.sharding import PartitionSpec
 
@@ -17,6 +16,7 @@ from jinfinity.checkpoint.saving import Contents
 from jinfinity.core.boxes import Box, LazyArray, outside, slices, whole, within
 from jinfinity.core.errors import Error
 from jinfinity.distributed.sharding import ShardedShape
+from jinfinity.engine import packing
 from jinfinity.engine.params import Weights
 from jinfinity.memory.slots import Slot
 from jinfinity.memory.snapshot import Snapshot
@@ -35,7 +35,7 @@ class CheckpointItems:
         self._weights, self._optimizer = weights, training.optimizer
         self._count = len(weights.names)
         stored = zip(weights.masters, training.masters, strict=True)
-        likes = [jax.ShapeDtypeStruct(x.shape, dtype) for x, dtype in stored]
+        likes = [packing.saved_type(x, dtype) for x, dtype in stored]
         likes += [value.abstract() for value in self._optimizer.init.outputs]
         self._likes = dict(enumerate(likes))
         updated = (leaf for leaf, update in enumerate(self._optimizer.leaves) if update.formula)
@@ -69,8 +69,10 @@ class CheckpointItems:
             for slot in snapshot.slots if snapshot else ():
                 assert snapshot is not None
                 for index, entry in enumerate(slot.entries):
+                    number, read = numbers[slot][index], _reader(snapshot, slot, index)
+                    like = self._weights.masters[number] if 0 <= number < self._count else None
                     for box in _own(entry.sharded, entry.window.box):
-                        put(specs[numbers[slot][index]], box, _reader(snapshot, slot, index))
+                        put(specs[number], *packing.unpacked_part(like, box, read))
                 snapshot.release(slot)
 
         items = {name: trees.flatten(tree) for name, tree in self._trees(specs).items()}

@@ -25,6 +25,7 @@ from jinfinity.core.boxes import Box, LazyArray, extents, slices
 from jinfinity.core.errors import Error
 from jinfinity.core.platforms import check_cpu_backend
 from jinfinity.distributed.sharding import on_mesh
+from jinfinity.engine import packing
 from jinfinity.engine.base import StreamedModel
 from jinfinity.engine.batches import MicroBatches, on_callers_mesh
 from jinfinity.engine.checkpointing import CheckpointItems
@@ -298,7 +299,7 @@ class Engine:
         updater = Updater(
             self._optimizer, shared, plan.work.kernels, self._loss_scale, model.process_group
         )
-        self._state.create(plan, model.sources, updater)
+        self._state.create(plan, packing.packed(model.sources), updater)
         self._forget_sources()
         return updater
 
@@ -331,6 +332,9 @@ class Engine:
         if self._updater is None:
             self._state.settle()
             return np.array(self._model.sources[index][slices(box)], dtype)
+        if packing.is_packed(dtype):
+            read = functools.partial(self._read, index, np.uint8, gathers)
+            return packing.read_values(read, dtype, box)
         shared, leaf = self._optimizer.shared_state, index - len(self._weights.names)
         if leaf in shared:
             self._state.finish()

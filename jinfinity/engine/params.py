@@ -14,6 +14,7 @@ from jinfinity.core.boxes import Box, BoxedArray, LazyArray, extents, slices
 from jinfinity.core.errors import Error
 from jinfinity.distributed.partitioning import model_specs
 from jinfinity.distributed.sharding import DeviceMesh
+from jinfinity.engine import packing
 from jinfinity.memory import device as transfers
 from jinfinity.optim.program import OptimizerProgram
 from jinfinity.planning.chunks import ZeroSharding
@@ -53,15 +54,13 @@ class Weights:
                     f"params{jax.tree_util.keystr(path)} is a random key. Keep keys out of params "
                     "(in NNX, split by nnx.Param) and pass them to step after the batch."
                 )
-            if jax.dtypes.itemsize_bits(leaf.dtype) < 8:
-                raise Error(
-                    f"params{jax.tree_util.keystr(path)} is {leaf.dtype}, which is narrower than "
-                    "a byte. Store it in int8, or pack several values into each uint8."
-                )
+            packing.check_dtype(leaf.dtype, f"params{jax.tree_util.keystr(path)}")
 
         self.masters, self.computed = list(self.given), list(self.given)
         for leaf, like in enumerate(self.given):
-            if config.compute_dtype and jax.dtypes.issubdtype(like.dtype, np.floating):
+            if packing.is_packed(like.dtype):
+                self.computed[leaf] = packing.stored_type(like)
+            elif config.compute_dtype and jax.dtypes.issubdtype(like.dtype, np.floating):
                 wide = like.dtype if like.dtype.itemsize > 4 else np.float32
                 self.masters[leaf] = _Abstract(like.shape, wide)
                 self.computed[leaf] = _Abstract(like.shape, config.compute_dtype)

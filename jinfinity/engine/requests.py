@@ -18,6 +18,7 @@ from jinfinity.compiler.tracing import trace_on, user_errors
 from jinfinity.config import Config
 from jinfinity.core.errors import Error
 from jinfinity.core.sizes import power_of_two
+from jinfinity.engine import packing
 from jinfinity.engine.arguments import Arguments
 from jinfinity.engine.batches import MicroBatches
 from jinfinity.engine.params import Weights
@@ -92,12 +93,17 @@ def trace_training(
     check_optimizer(optimizer)
     # With its gradient, state and results, and room for the next to arrive, such a leaf still fits.
     whole_bytes = power_of_two(min(budgets) // 32)
+    params = weights.tree.unflatten(weights.masters)
     with user_errors("The optimizer"):
-        program = split_optimizer(optimizer, weights.tree.unflatten(weights.masters), whole_bytes)
+        program = packing.checked_frozen(
+            lambda: split_optimizer(optimizer, params, whole_bytes), weights.masters, weights.names
+        )
     if config.compute_dtype == "float16":
         program = with_norm(program)
     # A frozen leaf never needs more bits than it came with.
-    leaves = zip(program.leaves, weights.masters, weights.given, strict=True)
+    leaves = zip(
+        program.leaves, weights.masters, map(packing.stored_type, weights.given), strict=True
+    )
     masters = (x.dtype if leaf.reads_weights else y.dtype for leaf, x, y in leaves)
     return TrainingSpec(program, tuple(masters), config.delayed_update)
 
@@ -106,6 +112,7 @@ def _trace(
     fn: Callable[..., Any], name: str, weights: Weights, args: Arguments
 ) -> tuple[Graph, PyTreeDef]:
     def on_arrays(params: Any, arrays: Sequence[jax.Array]) -> Any:
+        params = weights.tree.unflatten(map(packing.unpack, jax.tree.leaves(params), weights.given))
         return fn(params, *args.rebuild(arrays))
 
     params = weights.tree.unflatten(weights.computed)

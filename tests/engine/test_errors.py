@@ -143,7 +143,7 @@ def test_an_initialiser_that_needs_the_whole_leaf_is_refused():
             {"loss_fn": lambda p, x: jax.lax.while_loop(jnp.isnan, jnp.sin, mlp_loss(p, x))},
             "Differentiating.*while_loop",
         ),
-        ({"params": jnp.zeros(4, jnp.int4)}, "narrower than a byte"),
+        ({"params": np.zeros(4, jnp.float6_e2m3fn)}, "narrower than a byte"),
         ({"loss_fn": 3}, "loss_fn is a int"),
         ({"params": {"a": "text"}}, r"params\['a'\] is a str"),
         ({"params": lambda: {"key": jax.random.key(0)}}, "random key"),
