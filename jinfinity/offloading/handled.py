@@ -3,7 +3,7 @@
 import contextlib
 import secrets
 from collections.abc import Hashable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -18,7 +18,7 @@ from jinfinity.compiler.tracing import abstract
 from jinfinity.config import Config
 from jinfinity.core.errors import Error
 from jinfinity.distributed.process_group import ProcessGroup
-from jinfinity.offloading import checkpointing
+from jinfinity.offloading import checkpointing, rollbacks
 from jinfinity.offloading.backends import CallbackBackend
 from jinfinity.offloading.shard_index import ShardIndex
 from jinfinity.offloading.stores import StateStores
@@ -27,7 +27,13 @@ from jinfinity.offloading.update import Arrays, Operands, Specs, step
 from jinfinity.optim.program import OptimizerProgram
 
 
-class Handle(NamedTuple):
+class _Fields(NamedTuple):
+    store: jax.Array
+    version: jax.Array
+    inner: Any
+
+
+class Handle(_Fields):
     """The optax state of `offload`: a reference to the real state, which is not on the device.
 
     Attributes:
@@ -37,9 +43,12 @@ class Handle(NamedTuple):
             and injected hyperparameters remain here.
     """
 
-    store: jax.Array
-    version: jax.Array
-    inner: Any
+    __slots__ = ()
+
+    def __new__(cls, store: jax.Array, version: jax.Array, inner: Any) -> Self:
+        # Mapping a function over two states ends here, with the results.
+        rollbacks.check_version(version)
+        return super().__new__(cls, store, version, inner)
 
 
 class HandleTransformation(Transformation):
@@ -73,7 +82,9 @@ class HandleTransformation(Transformation):
         if not isinstance(state.version, jax.core.Tracer):
             # From a callback, the error would arrive late and wrapped in one of JAX's.
             self._stores.check(int(state.store), int(state.version))
-        return super().update(updates, state, params, **extra)
+        updates, new = super().update(updates, state, params, **extra)
+        rollbacks.note_update(state.version, new.version)
+        return updates, new
 
     def save(self, state: Any, directory: PathLike, *, wait: bool) -> Saving:
         _check_handle(state)

@@ -15,6 +15,7 @@ from jinfinity.core.errors import Error
 from jinfinity.distributed.process_group import ProcessGroup
 from jinfinity.offloading import checkpointing
 from jinfinity.offloading.checkpointing import RestoredState
+from jinfinity.offloading.rollbacks import WAY_OUT
 from jinfinity.offloading.shard_index import ShardIndex
 from jinfinity.offloading.tables import BucketShard, StateTables
 from jinfinity.optim import native
@@ -212,8 +213,8 @@ def _check_version(given: int, stored: int) -> None:
     if given < stored:
         raise Error(
             f"This offloaded state is stale: it is from step {given}, and its store is at step "
-            f"{stored}. Pass each state to update once, and put offload outside wrappers that "
-            "drop a step, such as MultiSteps and apply_if_finite."
+            f"{stored}. Pass each state to update once, and keep the one that it returns. "
+            f"{WAY_OUT}"
         )
     if given > stored:
         raise Error(
