@@ -69,14 +69,15 @@ class _File:
 class StoredTensor(boxes.BoxedArray):
     """A tensor that stays in its file until a part of it is asked for. So does a copy of it."""
 
-    __reduce_ex__ = object.__reduce_ex__
-
     def __init__(
         self, file: _File, offset: int, shape: boxes.Shape, stored: np.dtype, dtype: DTypeLike
     ) -> None:
         super().__init__(shape, dtype)
         self._file, self._offset = file, offset
         self._stored = stored
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return object.__reduce_ex__(self, protocol)
 
     def astype(self, dtype: DTypeLike) -> "StoredTensor":
         """The same tensor, converted as it is read."""

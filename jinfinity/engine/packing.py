@@ -12,11 +12,11 @@ unpacked leaf is therefore a view, and a stage unpacks only the tile that it use
 """
 
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import jax
 import numpy as np
 from jax import lax
-from jax.typing import DTypeLike
 
 from jinfinity.core.boxes import Box, BoxedArray, LazyArray, extents, slices
 from jinfinity.core.errors import Error
@@ -26,11 +26,11 @@ _Abstract = jax.ShapeDtypeStruct
 _Reader = Callable[[Box], np.ndarray]
 
 
-def is_packed(dtype: DTypeLike) -> bool:
+def is_packed(dtype: Any) -> bool:
     return jax.dtypes.itemsize_bits(dtype) in (2, 4)
 
 
-def check_dtype(dtype: DTypeLike, name: str) -> None:
+def check_dtype(dtype: Any, name: str) -> None:
     if jax.dtypes.itemsize_bits(dtype) < 8 and not is_packed(dtype):
         raise Error(
             f"{name} is {dtype}. Of the types narrower than a byte, only those of 2 and 4 bits "
@@ -46,7 +46,7 @@ def stored_type(like: _Abstract) -> _Abstract:
     return _Abstract((*outer, -(-size // len(_shifts(like.dtype)))), np.uint8)
 
 
-def saved_type(like: _Abstract, stored: DTypeLike) -> _Abstract:
+def saved_type(like: _Abstract, stored: np.dtype) -> _Abstract:
     """The type in a checkpoint of a leaf that the tiers hold as `stored`.
 
     A packed leaf has its own dtype, unless that is unsigned: TensorStore has none below `uint8`.
@@ -73,7 +73,7 @@ def packed(sources: Mapping[int, LazyArray]) -> dict[int, LazyArray]:
     return {number: _Packed(x) if is_packed(x.dtype) else x for number, x in sources.items()}
 
 
-def read_values(read: _Reader, dtype: DTypeLike, box: Box) -> np.ndarray:
+def read_values(read: _Reader, dtype: Any, box: Box) -> np.ndarray:
     """Reads a box of a packed leaf, given a function that reads a box of its bytes."""
     shifts = _shifts(dtype)
     *outer, (start, stop) = box or ((0, 1),)
@@ -138,7 +138,7 @@ class _Packed(BoxedArray):
         return result
 
 
-def _shifts(dtype: DTypeLike) -> np.ndarray:
+def _shifts(dtype: Any) -> np.ndarray:
     """The position in a byte of each value that it holds."""
     return np.arange(0, 8, jax.dtypes.itemsize_bits(dtype), dtype=np.uint8)
 

@@ -15,6 +15,7 @@ import numpy as np
 
 from jinfinity.core import compat
 from jinfinity.core.boxes import Box, blocks, intersect, slices, view_of, volume, within
+from jinfinity.core.sizes import MiB
 from jinfinity.distributed.sharding import ShardedShape, box_of, on_mesh
 from jinfinity.memory.host import hide_from_forks
 from jinfinity.memory.slots import FILE_BYTES
@@ -151,7 +152,10 @@ def write(arrays: list[jax.Array], index: int, box: Box, values: np.ndarray) -> 
             for block in () if common is None else blocks(common, FILE_BYTES // dtype.itemsize):
                 corner = np.array([start for start, _ in within(block, outer)], np.int32)
                 sent = send([view_of(values, block, box).astype(dtype), corner], [device] * 2)
-                shards[position] = _updated(shards[position], *sent).block_until_ready()
+                shards[position] = _updated(shards[position], *sent)
+                # Large blocks must not pile up, but a token's keys and values are not worth a wait.
+                if sent[0].nbytes > MiB:
+                    shards[position].block_until_ready()
     arrays[index] = jax.make_array_from_single_device_arrays(shape, sharding, shards)
 
 
