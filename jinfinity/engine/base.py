@@ -24,7 +24,7 @@ from jinfinity.core.errors import Error
 from jinfinity.core.interrupts import wait_for_abandoned
 from jinfinity.distributed.process_group import ProcessGroup
 from jinfinity.distributed.sharding import DeviceMesh, on_mesh
-from jinfinity.engine import batches, modules
+from jinfinity.engine import batches, modules, packing
 from jinfinity.engine.arguments import arguments
 from jinfinity.engine.params import Weights
 from jinfinity.engine.requests import TracedCall, forward_request
@@ -143,7 +143,7 @@ class StreamedModel:
 
             def run() -> list[jax.Array]:
                 if held is None:
-                    self.state.create(call.plan, self.sources, None)
+                    self.state.create(call.plan, packing.packed(self.sources), None)
                 return self.state.run(call.plan, inputs)
 
             results = self.state.shield.run(run)

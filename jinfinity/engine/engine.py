@@ -20,7 +20,7 @@ from jinfinity.core.boxes import LazyArray
 from jinfinity.core.interrupts import wait_for_abandoned
 from jinfinity.core.platforms import check_cpu_backend
 from jinfinity.distributed.sharding import on_mesh
-from jinfinity.engine import modules
+from jinfinity.engine import modules, packing
 from jinfinity.engine.base import StreamedModel
 from jinfinity.engine.batches import MicroBatches, on_callers_mesh
 from jinfinity.engine.checkpointing import CheckpointItems
@@ -351,7 +351,7 @@ class Engine:
         model, program = self._model, self._training.optimizer
         shared = self._arrays.initial_scalars(program)
         updater = Updater(program, shared, plan.work.kernels, self._loss_scale, model.process_group)
-        self._state.create(plan, model.sources, updater)
+        self._state.create(plan, packing.packed(model.sources), updater)
         self._forget_sources()
         return updater
 

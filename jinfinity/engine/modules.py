@@ -132,19 +132,20 @@ def optimizer_for(
 
 
 def changed_variables(
-    graph: Graph, names: Sequence[str], trained: Sequence[bool], added: Sequence[str]
+    graph: Graph, names: Sequence[str], is_fixed: Sequence[bool], added: Sequence[str]
 ) -> list[int]:
-    """The variables that a call changes, from its graph from the old leaves to the new ones.
+    """The variables that a call changes. `graph` gives the leaves before it, and then after it.
 
-    It warns of the changes that cannot be kept: those of parameters, and the `added` variables.
+    It warns of the changes that cannot be kept: those of fixed leaves, and the `added` variables.
     """
-    origin = functools.partial(_origin, functools.cache(from_jaxpr))
+    values = list(map(functools.partial(_origin, functools.cache(from_jaxpr)), graph.outputs))
     changed, dropped = [], list(added)
-    for leaf, (old, new) in enumerate(zip(graph.inputs, map(origin, graph.outputs), strict=False)):
-        op = new.producer
-        if not trained[leaf] and new is not old:
+    for leaf, (old, new) in enumerate(zip(values, values[len(names) :], strict=False)):
+        if new is old:
+            continue
+        if not is_fixed[leaf]:
             changed.append(leaf)
-        elif op and op.name not in _HARMLESS and not compat.bodies(op.params):
+        elif not (op := new.producer) or not (op.name in _HARMLESS or compat.bodies(op.params)):
             dropped.append(names[leaf])
     if dropped:
         warnings.warn(

@@ -20,7 +20,7 @@ from jinfinity.compiler.tracing import abstract, user_errors
 from jinfinity.config import Config
 from jinfinity.core.errors import Error
 from jinfinity.core.sizes import power_of_two
-from jinfinity.engine import modules
+from jinfinity.engine import modules, packing
 from jinfinity.engine.params import Weights
 from jinfinity.memory.budgets import Budgets
 from jinfinity.optim.arguments import ArgumentError, takes_function
@@ -144,10 +144,11 @@ class TracedOptimizer:
 
     def _traced(self, types: dict[str, Any]) -> TrainingSpec:
         if (key := _key(types)) not in self._specs:
+            split = functools.partial(
+                split_optimizer, self._optimizer, self._params, self._whole_bytes, extra_args=types
+            )
             with user_errors("The optimizer"):
-                program = split_optimizer(
-                    self._optimizer, self._params, self._whole_bytes, extra_args=types
-                )
+                program = packing.checked_frozen(split, self._weights.masters, self._weights.names)
             self._keep(key, self._spec(program))
         return self._specs[key]
 
@@ -162,7 +163,9 @@ class TracedOptimizer:
         if config.compute_dtype == "float16":
             program = with_norm(program)
         # A frozen leaf never needs more bits than it came with.
-        leaves = zip(program.leaves, weights.masters, weights.given, strict=True)
+        leaves = zip(
+            program.leaves, weights.masters, map(packing.stored_type, weights.given), strict=True
+        )
         masters = (x.dtype if leaf.reads_weights else y.dtype for leaf, x, y in leaves)
         return TrainingSpec(program, tuple(masters), config.delayed_update, config.micro_batches)
 

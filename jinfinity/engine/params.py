@@ -15,7 +15,7 @@ from jinfinity.core.boxes import Box, BoxedArray, LazyArray, extents, slices
 from jinfinity.core.errors import Error
 from jinfinity.distributed.partitioning import model_specs
 from jinfinity.distributed.sharding import DeviceMesh
-from jinfinity.engine import modules
+from jinfinity.engine import modules, packing
 from jinfinity.memory import device as transfers
 from jinfinity.optim.program import OptimizerProgram, RandomKeyLeaves
 from jinfinity.planning.chunks import ZeroSharding
@@ -70,16 +70,14 @@ class Weights:
         paths = jax.tree.leaves_with_path(jax.tree.unflatten(self.tree, self.given))
         self.names = [_name(path) or "params" for path, _ in paths]
         for path, leaf in paths:
-            if jax.dtypes.itemsize_bits(leaf.dtype) < 8:
-                raise Error(
-                    f"params{jax.tree_util.keystr(path)} is {leaf.dtype}, which is narrower than "
-                    "a byte. Store it in int8, or pack several values into each uint8."
-                )
+            packing.check_dtype(leaf.dtype, f"params{jax.tree_util.keystr(path)}")
 
         self.masters, self.computed = list(self.given), list(self.given)
         for leaf, like in enumerate(self.given):
             is_float = jax.dtypes.issubdtype(like.dtype, np.floating)
-            if config.compute_dtype and is_float and self.trained[leaf]:
+            if packing.is_packed(like.dtype):
+                self.computed[leaf] = packing.stored_type(like)
+            elif config.compute_dtype and is_float and self.trained[leaf]:
                 wide = like.dtype if like.dtype.itemsize > 4 else np.float32
                 self.masters[leaf] = _Abstract(like.shape, wide)
                 self.computed[leaf] = _Abstract(like.shape, config.compute_dtype)
@@ -99,8 +97,9 @@ class Weights:
         """Lets go of the caller's arrays."""
         self._init, self._arrays = None, []
 
-    def presented(self, leaves: Iterable[Any]) -> Any:
-        """The stored leaves as the `params` that the user's functions take."""
+    def presented(self, leaves: Iterable[jax.Array]) -> Any:
+        """The traced stored leaves, as the `params` that the user's functions take."""
+        leaves = map(packing.unpack, leaves, self.given)
         return modules.merge(jax.tree.unflatten(self.tree, self.codec.decode(leaves)))
 
     def _store(self, params: Any) -> list[Any]:

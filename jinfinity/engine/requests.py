@@ -17,7 +17,7 @@ from jax.tree_util import PyTreeDef
 from jinfinity.compiler.graph import Graph
 from jinfinity.compiler.tracing import abstract, trace_on, user_errors
 from jinfinity.core.errors import Error
-from jinfinity.engine import modules
+from jinfinity.engine import modules, packing
 from jinfinity.engine.arguments import Arguments
 from jinfinity.engine.batches import MicroBatches, input_shardings
 from jinfinity.engine.params import Weights, leaves_by_name
@@ -165,10 +165,13 @@ def _changed_by(fn: Callable[..., Any], weights: Weights, args: Arguments) -> li
         fn(params, *args)
         after = leaves_by_name(modules.split(params))
         added.extend(name for name in after if name not in before)
-        return [weights.codec.encode(after.get(name, x)) for name, x in before.items()]
+        new = (after.get(name, leaf) for name, leaf in before.items())
+        return list(map(weights.codec.encode, [*before.values(), *new]))
 
     graph, _ = _trace(leaves_after, "loss_fn", weights, args, ())
-    return modules.changed_variables(graph, weights.names, weights.trained, added)
+    pairs = zip(weights.trained, weights.given, strict=True)
+    is_fixed = [is_trained or packing.is_packed(like.dtype) for is_trained, like in pairs]
+    return modules.changed_variables(graph, weights.names, is_fixed, added)
 
 
 def _new_variables(weights: Weights, params: Any, changed: Sequence[int]) -> list[jax.Array]:

@@ -5,6 +5,8 @@ is its source. From then on it is in the tiers, unless it is a scalar that the o
 between leaves, or a module's variable that the steps change.
 """
 
+import functools
+import threading
 from collections import Counter, defaultdict
 from collections.abc import Mapping
 from typing import Any
@@ -17,6 +19,7 @@ from jinfinity.core.boxes import Box, BoxedArray, LazyArray
 from jinfinity.core.errors import Error
 from jinfinity.core.interrupts import wait_for_abandoned
 from jinfinity.distributed.sharding import on_mesh
+from jinfinity.engine import packing
 from jinfinity.engine.base import StreamedModel
 from jinfinity.engine.params import CallerArray
 from jinfinity.memory.slots import FILE_BYTES
@@ -42,6 +45,8 @@ class StateArrays:
         self._state = model.state
         self._changed_at: Counter[int] = Counter()
         self._all_changed_at = 0
+        # Another engine streams these arrays on several threads, and an init function has caches.
+        self._source_lock = threading.RLock()
 
     def outdate(self) -> None:
         """Notes that a step or a restore has changed every array."""
@@ -103,11 +108,17 @@ class StateArrays:
         dtype = self.likes[number].dtype
         with on_mesh(None):
             if (loose := self._loose(number)) is not None:
-                return np.array(loose[boxes.slices(box)], dtype)
-            if gathers:
-                return self._state.gather(number, box, dtype)
-            is_whole = self._state.read(number, box, result := np.zeros(boxes.extents(box), dtype))
-        if not is_whole:
+                with self._source_lock:
+                    return np.array(loose[boxes.slices(box)], dtype)
+            if packing.is_packed(dtype):
+                read = functools.partial(self._read_stored, number, np.dtype(np.uint8), gathers)
+                return packing.read_values(read, dtype, box)
+            return self._read_stored(number, dtype, gathers, box)
+
+    def _read_stored(self, number: int, dtype: np.dtype, gathers: bool, box: Box) -> np.ndarray:
+        if gathers:
+            return self._state.gather(number, box, dtype)
+        if not self._state.read(number, box, result := np.zeros(boxes.extents(box), dtype)):
             raise Error(
                 f"Other processes hold part of {list(box)} of this leaf. Read only this process's "
                 "shards, or have all processes compute what you need with engine.apply."
@@ -121,17 +132,20 @@ class StateArrays:
         new = {n: CallerArray(x, self.likes[n]) for n, x in {**given, **loose}.items()}
         # All are read before any is written, so that one which cannot be read changes nothing.
         scalars = {n: np.array(new[n][...]) for n in self._shared if n in new}
-        stored = [n for n in new if self._state.holds(n) and self._differs(n, new[n])]
+        held = packing.packed({n: x for n, x in new.items() if self._state.holds(n)})
+        stored = [n for n in held if self._differs(n, held[n])]
 
         # Leaves that trade places have one shape, and each block of theirs is read before written.
         groups = defaultdict(list)
         for number in stored:
             is_trading = number in moved or number in moved.values()
-            groups[new[number].shape if is_trading else number].append(number)
+            groups[(held[number].shape, held[number].dtype) if is_trading else number].append(
+                number
+            )
         for numbers in groups.values():
             with self._state.writing():
                 for box in self._blocks(numbers):
-                    for number, values in [(n, new[n].read(box)) for n in numbers]:
+                    for number, values in [(n, held[n][boxes.slices(box)]) for n in numbers]:
                         self._state.write(number, box, values)
 
         changed = [n for n in new if n in stored or self._loose(n) is not None]
@@ -146,9 +160,9 @@ class StateArrays:
         for number in changed:
             self._changed_at[number] = self.version
 
-    def _differs(self, number: int, new: BoxedArray) -> bool:
+    def _differs(self, number: int, new: LazyArray) -> bool:
         for box in self._blocks([number]):
-            values = new.read(box)
+            values = new[boxes.slices(box)]
             old = np.zeros_like(values)
             if not self._state.read(number, box, old) or old.tobytes() != values.tobytes():
                 return True
@@ -156,7 +170,7 @@ class StateArrays:
 
     def _blocks(self, numbers: list[int]) -> list[Box]:
         """Blocks that cover what this process stores of these arrays, and together are small."""
-        like = self.likes[numbers[0]]
+        like = packing.stored_type(self.likes[numbers[0]])
         parts = self._state.boxes_of(numbers[0]) if len(numbers) == 1 else [boxes.whole(like.shape)]
         elements = FILE_BYTES // like.dtype.itemsize // len(numbers)
         return [x for part in parts if boxes.volume(part) for x in boxes.blocks(part, elements)]
