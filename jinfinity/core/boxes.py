@@ -142,6 +142,9 @@ class BoxedArray(ArrayMethods):
         """Converts to the target's type. With `is_direct`, a file may skip the page cache."""
         target[...] = self.read(box)
 
+    def settle(self) -> None:
+        """Makes it ready to be read from several threads, or raises if it cannot be read."""
+
     @property
     def ndim(self) -> int:
         return len(self.shape)

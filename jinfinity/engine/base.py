@@ -1,11 +1,12 @@
 """What `Engine` and `Stream` are built on: weights in their tiers, and the plans that use them."""
 
 import contextlib
+import functools
 import json
 import socket
 import weakref
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple, cast
 
@@ -19,16 +20,16 @@ from jinfinity.compiler.executables import ExecutableCache
 from jinfinity.compiler.lazy_init import InitBudget
 from jinfinity.compiler.tracing import user_errors
 from jinfinity.config import Config, check_config
-from jinfinity.core.boxes import LazyArray, whole
+from jinfinity.core.boxes import BoxedArray, LazyArray, whole
 from jinfinity.core.errors import Error
 from jinfinity.core.interrupts import wait_for_abandoned
 from jinfinity.distributed.process_group import ProcessGroup
 from jinfinity.distributed.sharding import DeviceMesh, on_mesh
 from jinfinity.engine import batches, modules, packing
-from jinfinity.engine.arguments import arguments
+from jinfinity.engine.arguments import arguments, marked
 from jinfinity.engine.params import Weights
 from jinfinity.engine.requests import TracedCall, forward_request
-from jinfinity.memory.budgets import Budgets, budgets
+from jinfinity.memory.budgets import Budgets, budgets, largest_budgets
 from jinfinity.planning.chunks import StoragePolicy, TrainingSpec
 from jinfinity.planning.hardware import typical_of
 from jinfinity.planning.placement import ExecutionPlan
@@ -81,6 +82,7 @@ class StreamedModel:
         self._executables = ExecutableCache(device_mesh)
         with self.starting():
             self.budgets = _agreed_budgets(config, device_mesh, self.process_group)
+            self._most = largest_budgets(device_mesh.local)
             self.weights = Weights(params, config, device_mesh)
             self.state = TieredState(config, self.budgets, device_mesh, self.process_group)
         stored = self.state.stored_on_device
@@ -118,33 +120,48 @@ class StreamedModel:
         self.sources = {}
         self.weights.forget()
 
-    def apply(self, fn: Callable[..., Any], args: tuple[Any, ...]) -> Any:
-        """Runs `fn(params, *args)` as a forward pass."""
+    def apply(
+        self, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any]
+    ) -> Any:
+        """Runs `fn(params, *args, **kwargs)` as a forward pass."""
         self.check_open()
         with on_mesh(None):
-            self.announce("apply", args)
-            args = (*batches.global_batch(args[:1], self.device_mesh), *args[1:])
+            # The first argument is the batch, so of its lazy arrays only weights are streamed.
+            batch = marked(
+                args[:1], self.budgets.device_memory, lambda x: not isinstance(x, BoxedArray)
+            )
+            rest = marked((*args[1:], dict(kwargs)), self.budgets.device_memory)
+            self.announce("apply", (*batch, *rest) if batch else ((), *rest))
+            args = (*(batch := batches.global_batch(batch, self.device_mesh)), *rest)
             traced = arguments(args)
-            in_batch = len(arguments(args[:1]).arrays)
+            in_batch = len(arguments(batch).arrays)
             shardings = batches.input_shardings(traced, in_batch, self.device_mesh)
             if (held := self.state.plan) is None:
                 # Any plan so far is on a layout whose creation failed.
                 self.calls.clear()
 
             def request() -> TracedCall:
-                call = forward_request(fn, self.weights, traced, shardings, self.variables)
+                call = forward_request(
+                    functools.partial(_with_keywords, fn),
+                    self.weights,
+                    traced,
+                    shardings,
+                    self.variables,
+                )
                 wanted = replace(call.request, storage=self._storage)
                 if held:
-                    wanted = replace(wanted, layout=held.work.layout, placement=held.placement)
+                    wanted = replace(wanted, layout=held.work.layout.own, placement=held.placement)
                 return replace(call, request=wanted)
 
             call = self.planned((fn, traced.signature), request, None)
             inputs = self.inputs_of(call, [*traced.arrays, *self.variables_of(call)])
 
+            streamed = [leaf.source() for leaf in traced.streamed]
+
             def run() -> list[jax.Array]:
                 if held is None:
                     self.state.create(call.plan, packing.packed(self.sources), None)
-                return self.state.run(call.plan, inputs)
+                return self.state.run(call.plan, inputs, streamed)
 
             results = self.state.shield.run(run)
             return call.traced.tree.unflatten(batches.on_callers_mesh(results, self.device_mesh))
@@ -169,7 +186,7 @@ class StreamedModel:
             with user_errors("Differentiating or compiling the function"):
                 hardware = typical_of(self.device_mesh.local)
                 search = PlanSearch(traced.request, self.config, self._executables, hardware)
-                plan = search.fit(self.budgets, training)
+                plan = search.fit(self.budgets, training, self._most)
             if not self.process_group.is_alone:
                 self.process_group.agree(f"the plan {plan.fingerprint()}")
             known = plan.work.program.constants()
@@ -212,6 +229,10 @@ class StreamedModel:
         replicated = self.device_mesh.sharding()
         wanted = [work.program.shardings.get(value, replicated) for value in work.fed]
         return batches.to_devices([*distinct.values(), *call.constants], wanted)
+
+
+def _with_keywords(fn: Callable[..., Any], params: Any, *args: Any) -> Any:
+    return fn(params, *args[:-1], **args[-1])
 
 
 def _agreed_budgets(

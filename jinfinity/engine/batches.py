@@ -17,6 +17,7 @@ from jinfinity.core.errors import Error
 from jinfinity.distributed.sharding import DATA, DeviceMesh, ShardedShape
 from jinfinity.engine.arguments import Arguments, arguments
 from jinfinity.engine.random_keys import folded
+from jinfinity.planning.bounds import check_micro_batches
 
 
 class MicroBatches:
@@ -44,9 +45,10 @@ class MicroBatches:
         self.count = count = config.micro_batches
         self.has_loss_scale = config.compute_dtype == "float16"
         rest = (*rest, np.float32(loss_scale)) if self.has_loss_scale else rest
-        self.shares = _shares(weights, count)
         self._batch = global_batch(batch, device_mesh)
         _check_divisible(self._batch, count, device_mesh.data_size)
+        check_micro_batches(config)
+        self.shares = _shares(weights, count)
         part = _part(self._batch, 0, count)
         self.first = arguments((part, *rest))
         self.in_batch = len(arguments((part,)).arrays)
@@ -114,7 +116,9 @@ def global_batch(batch: Any, device_mesh: DeviceMesh) -> Any:
 def described(args: tuple[Any, ...]) -> str:
     """Text that all processes must agree on: the shapes, and a checksum of an unsharded batch."""
     traced = arguments(args)
-    types = [f"{x.dtype}{list(x.shape)}" for x in (*traced.types, *map(abstract, traced.streamed))]
+    types = [
+        f"{x.dtype}{list(x.shape)}" for x in (*traced.types, *(x.like for x in traced.streamed))
+    ]
     for index, array in enumerate(arguments(args[:1]).arrays):
         if isinstance(array, jax.Array) and array.is_fully_addressable and not _is_key(array):
             types[index] += f" with checksum {zlib.crc32(np.asarray(array).tobytes()):x}"

@@ -21,6 +21,7 @@ from jinfinity.core.interrupts import wait_for_abandoned
 from jinfinity.core.platforms import check_cpu_backend
 from jinfinity.distributed.sharding import on_mesh
 from jinfinity.engine import modules, packing
+from jinfinity.engine.arguments import marked
 from jinfinity.engine.base import StreamedModel
 from jinfinity.engine.batches import MicroBatches, on_callers_mesh
 from jinfinity.engine.checkpointing import CheckpointItems
@@ -134,7 +135,8 @@ class Engine:
 
         Args:
             batch: A pytree of arrays, split on their leading axis over devices and micro-batches.
-            *rest: Further arguments of `loss_fn`, such as random keys. They are not split.
+            *rest: Further arguments of `loss_fn`, such as random keys. They are not split. Lazy
+                arrays among them, such as another engine's `params`, are streamed.
             weights: How much each micro-batch counts, such as its number of counted tokens.
             extra_args: Keywords for the optimizer's `update`. `value` defaults to the step's loss.
 
@@ -144,6 +146,8 @@ class Engine:
         model, config, arrays = self._model, self._model.config, self._arrays
         self._begin_call()
         extra = ExtraArgs(extra_args)
+        # The step overwrites the engine's own arrays, so those cannot be read while it runs.
+        rest = marked(rest, model.budgets.device_memory, lambda x: arrays.number_of(x) is not None)
         model.announce(f"step {self._steps + 1}{extra}", (batch, *rest), weights)
         training = self._optimizer.for_step(extra, self._training if arrays.updater else None)
         scale = self._loss_scale.value if self._loss_scale else 1
@@ -155,11 +159,14 @@ class Engine:
         def request() -> TracedCall:
             traced = step_request(self._loss, self._weights, batches, model.variables)
             held = self._state.plan if arrays.updater else None
-            wanted = dataclasses.replace(traced.request, layout=held.work.layout if held else None)
+            wanted = dataclasses.replace(
+                traced.request, layout=held.work.layout.own if held else None
+            )
             return dataclasses.replace(traced, request=wanted)
 
         call = model.planned((batches.first.signature, training), request, training)
         inputs = model.inputs_of(call, batches.inputs(model.variables_of(call), call.traced.keys))
+        streamed = [leaf.source() for leaf in batches.first.streamed]
 
         def run() -> tuple[list[jax.Array], Updater]:
             if training is not self._training:
@@ -168,7 +175,7 @@ class Engine:
             updater = arrays.updater = arrays.updater or self._create(call.plan)
             updater.prepare(training.optimizer, extra.arrays)
             is_stale = config.delayed_update and self._steps > config.delayed_update_after
-            results = self._state.run(call.plan, inputs, is_stale=is_stale)
+            results = self._state.run(call.plan, inputs, streamed, is_stale=is_stale)
             self._steps += 1
             arrays.outdate()
             self._trees.forget()
@@ -180,18 +187,19 @@ class Engine:
         norm = updater.gradient_norm
         return StepResult(loss, aux, None if norm is None else jnp.asarray(norm), updater.skipped)
 
-    def apply(self, fn: Callable[..., Any], *args: Any) -> Any:
-        """Computes `fn(params, *args)` on the current weights. It does not alter training.
+    def apply(self, fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Computes `fn(params, *args, **kwargs)` on the current weights, without altering training.
 
         Args:
             fn: A function that works under `jax.jit`. Pass the same one each time to plan it once.
             *args: Its arguments. The first is split over the devices, like a batch.
+            **kwargs: Its keyword arguments. Lazy arrays among any of these are streamed.
 
         Example:
             logits = engine.apply(model.apply, tokens)
         """
         self._begin_call()
-        return self._model.apply(fn, args)
+        return self._model.apply(fn, args, kwargs)
 
     @_off_mesh()
     def save(self, directory: PathLike, *, wait: bool = True, extra: Any = None) -> Saving:

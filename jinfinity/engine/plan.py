@@ -22,6 +22,7 @@ from jinfinity.config import Config, check_config, nvme_dirs
 from jinfinity.core.errors import BudgetError, Error
 from jinfinity.core.platforms import check_cpu_backend
 from jinfinity.distributed.sharding import DATA, DeviceMesh, on_mesh
+from jinfinity.engine.arguments import marked
 from jinfinity.engine.batches import MicroBatches
 from jinfinity.engine.optimizer import trace_training
 from jinfinity.engine.params import Weights
@@ -133,6 +134,7 @@ def _plan(
         training = functools.cache(lambda: trace_training(optimizer, weights, config, limits))
         if room:
             room.check_state(weights.computed, training())
+        rest = marked(rest, limits.device_memory)
         request = step_request(
             loss, weights, MicroBatches(batch, rest, config, device_mesh)
         ).request

@@ -11,11 +11,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import Sharding
+from jax.sharding import PartitionSpec, Sharding
 from jax.tree_util import PyTreeDef
 
 from jinfinity.compiler.graph import Graph
-from jinfinity.compiler.tracing import abstract, trace_on, user_errors
+from jinfinity.compiler.tracing import trace_on, user_errors
 from jinfinity.core.errors import Error
 from jinfinity.engine import modules, packing
 from jinfinity.engine.arguments import Arguments
@@ -23,7 +23,7 @@ from jinfinity.engine.batches import MicroBatches, input_shardings
 from jinfinity.engine.params import Weights, leaves_by_name
 from jinfinity.engine.random_keys import key_types, warn_of_shared_keys
 from jinfinity.optim.scaling import scale_gradient
-from jinfinity.planning.search import PlanRequest
+from jinfinity.planning.request import PlanRequest
 
 
 @dataclass(frozen=True)
@@ -138,7 +138,7 @@ def _trace(
         current = dict(enumerate(leaves)) | dict(zip(variables, held, strict=True))
         return fn(weights.presented(current.values()), *args.rebuild(streamed, arrays))
 
-    streamed, held = list(map(abstract, args.streamed)), [weights.computed[x] for x in variables]
+    streamed, held = [x.sent for x in args.streamed], [weights.computed[x] for x in variables]
     with user_errors(name):
         return trace_on(
             weights.device_mesh, on_arrays, weights.computed, streamed, args.types, held
@@ -153,7 +153,10 @@ def _request(
     variables: Sequence[int],
 ) -> PlanRequest:
     replicated = [weights.device_mesh.sharding()] * len(variables)
-    return PlanRequest(graph, weights.names, weights.zero, [*shardings, *replicated])
+    count = len(args.streamed)
+    names = [*weights.names, *["a streamed argument"] * count]
+    zero = replace(weights.zero, specs=[*weights.specs, *[PartitionSpec()] * count])
+    return PlanRequest(graph, names, zero, [*shardings, *replicated], streamed=count)
 
 
 def _changed_by(fn: Callable[..., Any], weights: Weights, args: Arguments) -> list[int]:

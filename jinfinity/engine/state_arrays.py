@@ -74,10 +74,19 @@ class StateArrays:
         """Returns a box of an array. With `gathers`, all processes read it together."""
         return self._state.shield.run(lambda: self._read(number, box, gathers))
 
+    def settle(self, number: int) -> None:
+        """Applies pending updates. Raises if other processes hold part of the array."""
+        self._state.shield.run(self._state.finish)
+        if self._loose(number) is None and not self._model.process_group.is_alone:
+            raise Error(
+                "An engine's leaf cannot be an argument, because it is divided among several "
+                "processes. Save it, and pass lazy arrays that read the checkpoint or its export."
+            )
+
     def replace(self, arrays: Mapping[int, LazyArray]) -> None:
         """Gives arrays new contents of the same shape. Those that are equal are left alone."""
         self._state.check()
-        new = {n: x for n, x in arrays.items() if self._number_of(x) != n}
+        new = {n: x for n, x in arrays.items() if self.number_of(x) != n}
         if new:
             self._state.shield.run(lambda: self._replace(new))
 
@@ -88,7 +97,7 @@ class StateArrays:
     def _shared_by(self, optimizer: OptimizerProgram) -> list[int]:
         return [len(self._model.weights.names) + index for index in optimizer.shared_state]
 
-    def _number_of(self, array: LazyArray) -> int | None:
+    def number_of(self, array: LazyArray) -> int | None:
         """Which of these arrays it is, if any."""
         if not (isinstance(array, StateLeaf) and array.owner is self):
             return None
@@ -126,7 +135,7 @@ class StateArrays:
         return result
 
     def _replace(self, given: Mapping[int, LazyArray]) -> None:
-        moved = {n: old for n, x in given.items() if (old := self._number_of(x)) is not None}
+        moved = {n: old for n, x in given.items() if (old := self.number_of(x)) is not None}
         # A leaf that is not in the tiers is never written in place, so it can stand for itself.
         loose = {n: x for n, old in moved.items() if (x := self._loose(old)) is not None}
         new = {n: CallerArray(x, self.likes[n]) for n, x in {**given, **loose}.items()}
@@ -153,8 +162,8 @@ class StateArrays:
             kept = self._model.sources.keys() - set(map(previous, new))
             self._model.sources = {n: self._model.sources[n] for n in sorted(kept)} | new
         else:
-            old = zip(self._shared, self.updater.shared_state, strict=True)
-            self.updater.shared_state = [scalars.get(number, x) for number, x in old]
+            pairs = zip(self._shared, self.updater.shared_state, strict=True)
+            self.updater.shared_state = [scalars.get(number, x) for number, x in pairs]
         self._model.variables |= dict.fromkeys(self._model.variables.keys() & new.keys())
         self.version += 1
         for number in changed:
@@ -202,6 +211,10 @@ class StateLeaf(BoxedArray):
     def read(self, box: Box) -> np.ndarray:
         self.check()
         return self.owner.read(self.number, box, gathers=self._gathers)
+
+    def settle(self) -> None:
+        self.check()
+        self.owner.settle(self.number)
 
     def __setitem__(self, index: Any, values: Any) -> None:
         """Changes the engine's leaf at once. NNX's `variable[...] = values` ends up here."""

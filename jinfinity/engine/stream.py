@@ -55,9 +55,9 @@ class Stream:
         with model.starting():
             model.sources = dict(enumerate(model.weights.sources(model.room)))
 
-    def __call__(self, *args: Any) -> Any:
-        """Computes `fn(params, *args)`. Each new shape of the arguments is planned once."""
-        results = self._model.apply(self._fn, args)
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Computes `fn(params, *args, **kwargs)`. Each new shape of those is planned once."""
+        results = self._model.apply(self._fn, args, kwargs)
         self._calls += 1
         return results
 
@@ -127,10 +127,10 @@ def _narrowed(fn: Callable[..., Any], params: Any) -> tuple[Callable[..., Any], 
     leaves, tree = jax.tree.flatten(params)
     wide = {i: x.dtype for i, x in enumerate(leaves) if isinstance(x, StoredTensor)}
 
-    def widened(params: Any, *args: Any) -> Any:
+    def widened(params: Any, /, *args: Any, **kwargs: Any) -> Any:
         held = enumerate(jax.tree.leaves(params))
         cast = [x.astype(wide[i]) if i in wide else x for i, x in held]
-        return fn(jax.tree.unflatten(tree, cast), *args)
+        return fn(jax.tree.unflatten(tree, cast), *args, **kwargs)
 
     narrow = [x.as_stored() if i in wide else x for i, x in enumerate(leaves)]
     return widened, jax.tree.unflatten(tree, narrow)

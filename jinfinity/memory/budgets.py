@@ -56,6 +56,12 @@ def budgets(config: Config, devices: Sequence[jax.Device], neighbours: int = 1) 
     return found
 
 
+def largest_budgets(devices: Sequence[jax.Device]) -> Budgets:
+    """The budgets beyond which this machine has no memory free."""
+    limit, used = _allocator_bytes(min(devices, key=_free_bytes))
+    return Budgets(limit - used if limit else host_limit() // len(devices), host_limit())
+
+
 def budgets_within(config: Config, platform: str, limits: Budgets) -> Budgets:
     """Fills in each budget that is not configured with a share of its limit.
 

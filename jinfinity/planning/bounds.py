@@ -77,9 +77,9 @@ def lower_bounds(
         inputs += (config.micro_batches - 1) * sum(shard.nbytes for shard in shards)
     rows = next((shard.shape[0] for shard in shards if shard.shape), 1)
     largest = max(_activations(request.model, arguments), default=0) // device_mesh.count
-    state = weights = request.weight_bytes
+    state = weights = sum(leaf.nbytes for leaf in request.own_leaves)
     if training:
-        state = state_bytes([leaf.abstract() for leaf in request.leaves], training)
+        state = state_bytes([leaf.abstract() for leaf in request.own_leaves], training)
         # What belongs to no leaf, such as a step count, is not in the tiers.
         outputs = training.optimizer.init.outputs
         state -= sum(outputs[index].nbytes for index in training.optimizer.shared_state)

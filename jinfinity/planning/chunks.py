@@ -10,7 +10,7 @@ tier.
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from jax.sharding import PartitionSpec
@@ -139,6 +139,7 @@ class Layout:
         grids: For each leaf, how it is cut into windows.
         locations: The chunk of each window, and its position there.
         groups: For each chunk, the group in which it is updated.
+        base: If it also has chunks for the streamed arguments of one call, the layout without them.
     """
 
     grids: tuple[Grid, ...]
@@ -146,6 +147,16 @@ class Layout:
     locations: dict[Window, tuple[Chunk, int]]
     groups: dict[Chunk, Group]
     storage: StoragePolicy
+    base: "Layout | None" = None
+
+    @property
+    def own(self) -> "Layout":
+        """The layout of the state that the tiers store."""
+        return self.base or self
+
+    @property
+    def argument_slots(self) -> list[Slot]:
+        return [chunk.weights for chunk in self.chunks[len(self.own.chunks) :]]
 
     def is_mutable(self, chunk: Chunk) -> bool:
         return chunk.weights.entries[0].window.leaf in self.storage.mutable
@@ -154,7 +165,7 @@ class Layout:
         return list(dict.fromkeys(self.locations[window][0] for window in windows))
 
     def slots(self) -> Iterator[Slot]:
-        return (slot for chunk in self.chunks for slot in chunk.slots)
+        return (slot for chunk in self.own.chunks for slot in chunk.slots)
 
 
 def lay_out(
@@ -169,12 +180,29 @@ def lay_out(
 
     A chunk holds at most `limit` bytes of master weights, unless one window alone is larger.
     """
+    packer = _Packer(leaves, training, zero)
+    return _extended(Layout((), (), {}, {}, storage), program, len(leaves), packer, limit)
+
+
+def with_arguments(
+    layout: Layout, program: Program, leaves: Sequence[Value], zero: ZeroSharding, limit: int
+) -> Layout:
+    """`layout`, with frozen chunks for those of `leaves` that it lacks: a call's arguments."""
+    packer = _Packer(leaves, None, zero)
+    return replace(_extended(layout, program, len(leaves), packer, limit), base=layout)
+
+
+def _extended(
+    layout: Layout, program: Program, count: int, packer: "_Packer", limit: int
+) -> Layout:
+    """`layout` with chunks for the next leaves, up to `count` leaves in all."""
+    leaves, storage = range(len(layout.grids), count), layout.storage
     stages: dict[Window, set[int]] = defaultdict(set)
     for visit in program.visits:
         for window in program.windows_of(visit):
-            stages[window].add(visit.stage)
-    cells = (Window(leaf, box) for leaf, grid in enumerate(program.grids) for box in grid.cells())
-    packer = _Packer(leaves, training, zero)
+            if window.leaf in leaves:
+                stages[window].add(visit.stage)
+    cells = (Window(leaf, box) for leaf in leaves for box in program.grids[leaf].cells())
 
     def kind(window: Window) -> Hashable:
         users = frozenset(stages[window]), window.leaf in storage.mutable
@@ -184,13 +212,16 @@ def lay_out(
         return volume(window.box) * packer.masters[window.leaf].itemsize
 
     packs = pack_up_to(limit, dict.fromkeys([*stages, *cells]), size, kind)
-    chunks = tuple(packer.chunk(index, windows) for index, windows in enumerate(packs))
+    chunks = tuple(
+        packer.chunk(index, windows) for index, windows in enumerate(packs, len(layout.chunks))
+    )
     locations = {window: (chunk, i) for chunk in chunks for i, window in enumerate(chunk.windows)}
     together = defaultdict(list)
     for chunk, windows in zip(chunks, packs, strict=True):
         together[packer.joint_part(windows[0]) or chunk].append(chunk)
     groups = {chunk: group for group in map(tuple, together.values()) for chunk in group}
-    return Layout(program.grids, chunks, locations, groups, storage)
+    chunks, locations = layout.chunks + chunks, layout.locations | locations
+    return Layout(program.grids[:count], chunks, locations, layout.groups | groups, storage)
 
 
 class _Packer:

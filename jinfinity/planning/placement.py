@@ -64,7 +64,9 @@ class ExecutionPlan:
     _forecasts: dict[Hardware, Forecast] = field(default_factory=dict)
 
     def stored(self, tier: Tier) -> int:
-        return stored_bytes(self.placement.tiers, tier)
+        """The bytes that a tier holds. Streamed arguments are read from the caller's own files."""
+        elsewhere = self.work.layout.argument_slots if tier == "nvme" else ()
+        return stored_bytes(self.placement.tiers, tier) - sum(slot.nbytes for slot in elsewhere)
 
     @property
     def working_bytes(self) -> int:
@@ -170,6 +172,7 @@ class _Placer:
             self._settings |= dict.fromkeys(latest_first, config.activation_tier)
         self._settings |= {x.stale or x.weights: config.param_tier for x in self._chunks}
         self._settings |= dict.fromkeys(self._mutable, "auto")
+        self._settings |= dict.fromkeys(work.layout.argument_slots, "nvme")
         if work.layout.storage.in_place and config.param_tier == "auto":
             unused = (x.weights for x in self._chunks if x not in work.last_visit)
             self._settings |= {slot: "nvme" for slot in unused if slot not in self._mutable}
@@ -219,7 +222,7 @@ class _Placer:
         room -= int(use.max())
         resident, transient = set[Chunk](), 0
         for slot in map(self._work.compute_slot, self._chunks) if weights_first else ():
-            if slot.resting <= room:
+            if settings[slot] == "auto" and slot.resting <= room:
                 settings[slot], room = "device", room - slot.resting
         groups = dict.fromkeys(self._work.layout.groups[chunk] for chunk in self._chunks)
         for group in () if current else groups:

@@ -133,7 +133,7 @@ def _memory(plan: ExecutionPlan) -> dict[str, dict[Tier, int]]:
 def _kernels(plan: ExecutionPlan, names: Sequence[str]) -> dict[str, list[str]]:
     assert plan.work.optimizer is not None
     leaves = defaultdict(set)
-    for window, (chunk, _) in plan.work.layout.locations.items():
+    for window, (chunk, _) in plan.work.layout.own.locations.items():
         update = plan.work.optimizer.leaves[window.leaf]
         if update.formula is None:
             kernel = "frozen"

@@ -18,6 +18,8 @@ class PlanRequest:
     Attributes:
         model: The traced function, whose first inputs are the leaves of the weights.
         names: The name of each of those leaves.
+        streamed: How many of the last of them are arguments of the call. Those are frozen, and are
+            read from where the caller has them.
         shardings: The sharding of each of the program's inputs.
         shared: For each input after the weights, whether all micro-batches get the same one.
         layout: The layout of existing state, which the plan must keep.
@@ -32,10 +34,16 @@ class PlanRequest:
     layout: Layout | None = None
     placement: Placement | None = None
     storage: StoragePolicy = field(default_factory=StoragePolicy)
+    streamed: int = 0
 
     @property
     def leaves(self) -> Sequence[Value]:
         return self.model.inputs[: len(self.names)]
+
+    @property
+    def own_leaves(self) -> Sequence[Value]:
+        """The leaves that the tiers store."""
+        return self.model.inputs[: len(self.names) - self.streamed]
 
     @property
     def weight_bytes(self) -> int:

@@ -18,6 +18,7 @@ error names those. Budgets below the bounds of `bounds.py` go straight there.
 import bisect
 import contextlib
 import copy
+import functools
 import itertools
 from collections.abc import Mapping, Sequence
 
@@ -35,7 +36,7 @@ from jinfinity.core.sizes import GiB, MiB, power_of_two, rounded_up
 from jinfinity.memory.budgets import Budgets
 from jinfinity.planning import placement
 from jinfinity.planning.bounds import Bounds, lower_bounds
-from jinfinity.planning.chunks import TrainingSpec, lay_out
+from jinfinity.planning.chunks import TrainingSpec, lay_out, with_arguments
 from jinfinity.planning.diagnostics import FitFailure, diagnose, finer_tiles_may_help
 from jinfinity.planning.hardware import Hardware
 from jinfinity.planning.placement import ExecutionPlan, ShortfallError
@@ -74,7 +75,7 @@ class PlanSearch:
         self._programs: dict[object, Program] = {}
         self._works: dict[int, Workload] = {}
         self._limits: dict[int, int] = {}
-        self._floats = frozenset(i for i, leaf in enumerate(request.leaves) if leaf.is_inexact)
+        self._floats = frozenset(i for i, leaf in enumerate(request.own_leaves) if leaf.is_inexact)
 
     def precompile(self, budgets: Budgets) -> None:
         """Starts compiling the likeliest stages in the background, while the caller goes on."""
@@ -307,7 +308,10 @@ class PlanSearch:
         request = self._request
         if limit not in self._windowed:
             grids = request.layout.grids if request.layout else None
-            self._windowed[limit] = windowed(request.model, len(request.names), limit, grids)
+            cut_by = functools.partial(windowed, request.model, len(request.names), limit)
+            if grids is not None and request.streamed:
+                grids += cut_by(None).grids[len(grids) :]
+            self._windowed[limit] = cut_by(grids)
         return cut(self._windowed[limit], limit, bulk_limit)
 
     def _work(
@@ -328,8 +332,10 @@ class PlanSearch:
             # Each process stores only its share of a chunk.
             size = min(limit // 2, _CHUNK_BYTES * len(self._executables.device_mesh.processes))
             layout = request.layout or lay_out(
-                program, request.leaves, training, request.zero, size, request.storage
+                program, request.own_leaves, training, request.zero, size, request.storage
             )
+            if request.streamed:
+                layout = with_arguments(layout, program, request.leaves, request.zero, size)
             self._works[id(program)] = Workload(program, layout, training, self._executables)
         return self._works[id(program)]
 

@@ -138,7 +138,7 @@ class Workload:
     def is_native(self, chunk: Chunk) -> bool:
         """Whether the native kernels can do all that the optimizer does with a chunk."""
         optimizer = self.optimizer
-        return optimizer is None or all(
+        return not (optimizer and self.passes[chunk]) or all(
             (update.formula is None or update.adam is not None)
             and all(reduction.is_norm for reduction in update.reductions)
             for update in (optimizer.leaves[window.leaf] for window in chunk.windows)

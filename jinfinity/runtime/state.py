@@ -11,12 +11,13 @@ from numpy.typing import DTypeLike
 
 from jinfinity.config import TIERS, Config, Tier, nvme_dirs
 from jinfinity.core import boxes
-from jinfinity.core.boxes import Box, LazyArray
+from jinfinity.core.boxes import Box, BoxedArray, LazyArray
 from jinfinity.core.errors import Error
 from jinfinity.core.interrupts import Shield
 from jinfinity.distributed.process_group import ProcessGroup
 from jinfinity.distributed.sharding import DeviceMesh
 from jinfinity.memory.budgets import Budgets
+from jinfinity.memory.in_place import InPlaceStore
 from jinfinity.memory.slots import Entry, Slot
 from jinfinity.memory.snapshot import Snapshot
 from jinfinity.memory.swap import check_nvme_dirs, free_bytes
@@ -67,6 +68,8 @@ class TieredState:
         self._has_deferred = self.is_running = False
         self._locations: dict[int, list[tuple[Box, Slot, int]]] = {}
         self._copies: dict[Slot, list[Slot]] = {}
+        self._arguments: dict[int, BoxedArray] = {}
+        self._argument_store: InPlaceStore | None = None
         self._stored = dict.fromkeys(TIERS, 0)
         self._peaks = dict.fromkeys(TIERS, 0)
         self._seconds = 0.0
@@ -78,11 +81,11 @@ class TieredState:
         if self._devices[0].platform == "cpu":
             device_memory, host_memory = self._budgets
             self._executor.heap.allow(device_memory * len(self._devices) + host_memory)
-        if (layout := plan.work.layout).storage.in_place:
+        if (layout := plan.work.layout.own).storage.in_place:
             fixed = (chunk.weights for chunk in layout.chunks if not layout.is_mutable(chunk))
             self._tiers.leave_in_place(fixed, sources)
         try:
-            self._tiers.check_disk(plan.placement.tiers)
+            self._find_stores(plan)
             self._arrange(plan)
             for chunk in layout.chunks:
                 if self.shield.is_abandoned:
@@ -95,13 +98,23 @@ class TieredState:
         self._executor.updater = updater
 
     def run(
-        self, plan: ExecutionPlan, inputs: Sequence[jax.Array], *, is_stale: bool = False
+        self,
+        plan: ExecutionPlan,
+        inputs: Sequence[jax.Array],
+        streamed: Sequence[BoxedArray],
+        *,
+        is_stale: bool = False,
     ) -> list[jax.Array]:
-        """Runs a plan on the held layout. Updates and writes may go on after it returns."""
+        """Runs a plan on the held layout. Updates and writes may go on after it returns.
+
+        Args:
+            streamed: The call's lazy arguments, which the plan reads as its last leaves.
+        """
         self._runtime.check()
         self.is_running = True
         try:
             self._prepare(plan)
+            self._arguments.update(enumerate(streamed, len(plan.work.layout.own.grids)))
             began = time.perf_counter()
             schedule = plan.schedules[ScheduleVariant(self._is_behind(), is_stale)]
             job = self._runtime.submit(schedule, inputs, plan.capacity)
@@ -115,6 +128,7 @@ class TieredState:
                 self.finish()
         finally:
             self.is_running = False
+            self._arguments.clear()
         self._seconds += time.perf_counter() - began
         return results
 
@@ -132,7 +146,10 @@ class TieredState:
 
     def read(self, array: int, box: Box, into: np.ndarray) -> bool:
         """Copies what this process holds of a box, and says whether that is all of it."""
-        self.finish()
+        if not self.is_running:
+            self.finish()
+        elif self.plan and self.plan.work.optimizer:
+            raise Error("A step is changing the engine's state. Read it between steps.")
         missing = boxes.volume(box)
         for cell, slot, index in self._locations[array]:
             if (common := boxes.intersect(cell, box)) is not None:
@@ -188,7 +205,7 @@ class TieredState:
         self.finish()
         assert self.plan is not None
         # First comes what the next step overwrites first.
-        chunks = self.plan.work.layout.chunks[:: 1 if self.plan.work.last_pass else -1]
+        chunks = self.plan.work.layout.own.chunks[:: 1 if self.plan.work.last_pass else -1]
         numbers = {
             slot: [
                 previous(x.window.leaf) if slot is chunk.stale else x.window.leaf
@@ -260,13 +277,13 @@ class TieredState:
     def _prepare(self, plan: ExecutionPlan) -> None:
         """Moves the slots to where `plan` needs them, and waits until all processes are ready."""
         assert self.plan is not None
-        assert plan.work.layout is self.plan.work.layout
+        assert plan.work.layout.own is self.plan.work.layout.own
         if plan is not self.plan:
             self.finish()
             if self._executor.snapshot and not self._leaves_in_place(plan):
                 self._executor.snapshot.wait()
             try:
-                self._tiers.check_disk(plan.placement.tiers)
+                self._find_stores(plan)
             except Error as error:
                 self._process_group.leave(error)
                 raise
@@ -284,6 +301,15 @@ class TieredState:
         except BaseException as error:
             self._runtime.fail(error)
             raise
+
+    def _find_stores(self, plan: ExecutionPlan) -> None:
+        """Gives streamed arguments their store, and raises unless the swap files fit the disks."""
+        if slots := plan.work.layout.argument_slots:
+            # They are read again at every call, so whatever the page cache can keep of them helps.
+            store = self._argument_store or InPlaceStore(self._arguments, is_direct=False)
+            self._tiers.assign(slots, store)
+            self._argument_store = store
+        self._tiers.check_disk(plan.placement.tiers)
 
     def _is_behind(self) -> bool:
         updater = self._executor.updater
@@ -344,4 +370,5 @@ class TieredState:
         self._tiers.clear()
         self._locations.clear()
         self._copies.clear()
+        self._argument_store = None
         self.plan = None
