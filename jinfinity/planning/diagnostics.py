@@ -1,10 +1,12 @@
 """Why a plan does not fit, and whether smaller stages could help."""
 
+from collections import Counter
 from dataclasses import dataclass
 
 from jinfinity.compiler.graph import Op
 from jinfinity.compiler.partition import Stage
 from jinfinity.core import compat
+from jinfinity.core.boxes import volume
 from jinfinity.planning.placement import ShortfallError
 from jinfinity.planning.work import Workload
 
@@ -41,12 +43,16 @@ def diagnose(shortfall: ShortfallError, work: Workload, limit: int) -> FitFailur
 def _whole_leaf(shortfall: ShortfallError, work: Workload) -> int | None:
     if work.optimizer is None:
         return None
-    weights = work.optimizer.init.inputs
-    whole = (leaf for leaf, update in enumerate(work.optimizer.leaves) if update.whole_for)
-    leaf = max(whole, key=lambda leaf: weights[leaf].nbytes, default=None)
-    # With its gradient, its state and XLA's results, a leaf takes three to nine times its size.
+    sizes = Counter[int]()
+    for index, box in work.layout.locations:
+        update, weights = work.optimizer.leaves[index], work.optimizer.init.inputs[index]
+        if update.whole_for:
+            size = volume(update.part(weights.shape, box)) * weights.dtype.itemsize
+            sizes[index] = max(sizes[index], size)
+    leaf = max(sizes, key=sizes.__getitem__, default=None)
+    # With its gradient, its state and XLA's results, a matrix takes three to ten times its size.
     need = shortfall.need - shortfall.fixed
-    is_cause = leaf is not None and 2 * weights[leaf].nbytes < need < 10 * weights[leaf].nbytes
+    is_cause = leaf is not None and 2 * sizes[leaf] < need < 12 * sizes[leaf]
     return leaf if is_cause else None
 
 

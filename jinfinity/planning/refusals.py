@@ -105,9 +105,10 @@ class Refusal:
                 f"at once and cannot be streamed. {cause}"
             )
         elif failure.whole_leaf is not None and failure.work.optimizer:
-            op = failure.work.optimizer.leaves[failure.whole_leaf].whole_for
-            leaf = self.names[failure.whole_leaf]
-            cause = f"The optimizer needs all of {leaf} at once for {op}. {cause}"
+            update = failure.work.optimizer.leaves[failure.whole_leaf]
+            part = "whole slices" if update.batch_axes else "all"
+            leaf = f"{part} of {self.names[failure.whole_leaf]}"
+            cause = f"The optimizer needs {leaf} at once for {update.whole_for}. {cause}"
         return f"{cause}, but {setting} is {given}"
 
     @property

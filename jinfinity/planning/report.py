@@ -97,7 +97,8 @@ def report(
         temporaries: Which compiler sized XLA's temporaries, if not that of the real devices.
     """
     work = plan.work
-    saved = (slot for x in work.layout.chunks for slot in (x.masters, x.state, x.stale) if slot)
+    chunks = work.layout.own.chunks
+    saved = (slot for x in chunks for slot in (x.masters, x.state, x.stale) if slot)
     facts = Facts(
         memory=_memory(plan),
         budgets=budgets,
@@ -122,8 +123,10 @@ def report(
 
 def _memory(plan: ExecutionPlan) -> dict[str, dict[Tier, int]]:
     memory = {kind: dict.fromkeys(TIERS, 0) for kind in (*_KINDS.values(), "working memory")}
+    elsewhere = set(plan.work.layout.argument_slots)
     for slot, tier in plan.placement.tiers.items():
-        memory[_KINDS[slot.name.partition("-")[0]]][tier] += slot.size_in(tier)
+        if slot not in elsewhere:
+            memory[_KINDS[slot.name.partition("-")[0]]][tier] += slot.size_in(tier)
     memory["working memory"]["device"] = plan.working_bytes
     memory["working memory"]["host"] = plan.pool_bytes + plan.scratch_bytes
     memory["total"] = {tier: sum(row[tier] for row in memory.values()) for tier in TIERS}
