@@ -7,7 +7,7 @@ import os
 import warnings
 
 from jinfinity.core.errors import BudgetError
-from jinfinity.core.sizes import GiB, format_size
+from jinfinity.core.sizes import GiB, format_size, format_sizes
 
 _LIMIT, _PREALLOCATE = "XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB", "XLA_PJRT_GPU_HOST_MEMORY_PREALLOCATE"
 
@@ -27,10 +27,11 @@ def check_pool(state_bytes: int, devices: int, host_memory: int) -> None:
     changes = [f"set {_LIMIT}={gibibytes} before JAX starts"] * (2 * state_bytes > limit)
     if 2 * state_bytes > share:
         changes.append(f"raise host_memory to {format_size(2 * state_bytes * devices)}")
+    takes, allowed, shared = format_sizes(state_bytes, limit, share)
     facts = (
-        f"The offloaded state takes {format_size(state_bytes)} of pinned memory for each GPU, and "
-        f"twice that in a step that does not donate it. XLA allows a GPU {format_size(limit)}, and "
-        f"host_memory allows it {format_size(share)}."
+        f"The offloaded state takes {takes} of pinned memory for each GPU, and "
+        f"twice that in a step that does not donate it. XLA allows a GPU {allowed}, and "
+        f"host_memory allows it {shared}."
     )
     if state_bytes > min(limit, share):
         raise BudgetError(f"{facts} Leave out pure=True, or {' and '.join(changes)}.")

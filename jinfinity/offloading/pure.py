@@ -9,7 +9,7 @@ import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jinfinity.core.errors import BudgetError, Error
-from jinfinity.core.sizes import format_size
+from jinfinity.core.sizes import format_sizes
 from jinfinity.offloading.backends import PinnedHostBackend
 from jinfinity.offloading.pinned_pool import check_pool
 from jinfinity.offloading.transformation import Transformation, as_arrays, sharding_of
@@ -27,9 +27,10 @@ class PureTransformation(Transformation):
         program = self._program(params, params)
         weights = jax.tree.leaves(params)
         if (need := program.state_bytes // jax.process_count()) > self._host_memory:
+            needed, budget = format_sizes(need, self._host_memory)
             raise BudgetError(
-                f"The offloaded state needs {format_size(need)}, but host_memory is "
-                f"{format_size(self._host_memory)}. Raise host_memory to {format_size(need)}, or "
+                f"The offloaded state needs {needed}, but host_memory is {budget}. "
+                f"Raise host_memory to {needed}, or "
                 "leave out pure=True and set nvme_dir."
             )
         # A traced weight does not tell how it is sharded.

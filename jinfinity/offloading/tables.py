@@ -15,7 +15,7 @@ import numpy as np
 from jinfinity.config import Config, nvme_dirs
 from jinfinity.core.boxes import Window
 from jinfinity.core.errors import BudgetError
-from jinfinity.core.sizes import format_size
+from jinfinity.core.sizes import format_size, format_sizes
 from jinfinity.memory.direct_io import IOThreads
 from jinfinity.memory.host import allocate
 from jinfinity.memory.nvme import Nvme
@@ -89,9 +89,10 @@ class StateTables:
                 ways.append("set nvme_dir and leave optimizer_tier at 'auto'")
             if held:
                 ways.append(f"close it, to free the {format_size(held)} of its earlier inits")
+            needed, budget = format_sizes(need, self._budget)
             raise BudgetError(
-                f"The offloaded optimizer needs {format_size(need)} on the host, but host_memory "
-                f"is {format_size(self._budget)}. {', or '.join(ways)}."
+                f"The offloaded optimizer needs {needed} on the host, but host_memory "
+                f"is {budget}. {', or '.join(ways)}."
             )
         if is_new and self._has_disk:
             room = self.room if self._config.optimizer_tier == "auto" else 0
