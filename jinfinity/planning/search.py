@@ -15,7 +15,6 @@ does not depend on the budgets, so compiling it once shows which budgets are cer
 error names those. Budgets below the bounds of `bounds.py` go straight there.
 """
 
-import bisect
 import contextlib
 import copy
 import functools
@@ -40,9 +39,9 @@ from jinfinity.planning.chunks import TrainingSpec, lay_out, with_arguments
 from jinfinity.planning.diagnostics import FitFailure, diagnose, finer_tiles_may_help
 from jinfinity.planning.hardware import Hardware
 from jinfinity.planning.placement import ExecutionPlan, ShortfallError
+from jinfinity.planning.products import NONE_SAVED, Saved, with_saved_products
 from jinfinity.planning.refusals import Refusal, check_batch, other_tiers
 from jinfinity.planning.request import PlanRequest as PlanRequest
-from jinfinity.planning.simulation import COMPUTE
 from jinfinity.planning.work import Workload
 
 # A visit holds its weights, their gradient and two moments, while the next ones arrive.
@@ -84,7 +83,7 @@ class PlanSearch:
             if not self._bounds(None).allow(budgets, self._config):
                 return
             limit, bulk_limit = self._first_limits(budgets)
-            program = self._program(limit, self._cut(limit, bulk_limit), self._floats)
+            program = self._program(limit, self._cut(limit, bulk_limit), self._floats, NONE_SAVED)
             start_compiling(call.executable for call in program.calls())
 
     @gc_paused()
@@ -111,8 +110,11 @@ class PlanSearch:
             plan = self._refuse(plan, bounds, budgets, training, most)
         if self._hardware.has_link:
             plan = self._with_small_temporaries(plan, budgets, training)
-        may_keep = training and self._config.activation_tier in ("auto", "device")
-        return self._with_saved_products(plan, budgets, training) if may_keep else plan
+        if training is None:
+            return plan
+        program, current = plan.work.program, self._request.placement
+        saving = functools.partial(self._work, self._limits[id(program)], program.stages, training)
+        return with_saved_products(plan, saving, budgets, self._config, current, self._hardware)
 
     def _refuse(
         self,
@@ -273,37 +275,6 @@ class PlanSearch:
                 return self._place(self._work(limit, cuts, training), budgets)
         return plan
 
-    def _with_saved_products(
-        self, plain: ExecutionPlan, budgets: Budgets, training: TrainingSpec | None
-    ) -> ExecutionPlan:
-        """Lets the last stages save their matrix products, in place of recomputing them.
-
-        As many do so as the device has room for. They may push state off it, if that is faster.
-        """
-        program = plain.work.program
-        config = self._config
-        limit = self._limits[id(program)]
-        spare = budgets.device_memory - plain.working_bytes
-        if len(program.stages) < 2 or _offloads_activations(plain):
-            return plain
-        shards = self._executables.device_mesh.count
-        sizes = [config.micro_batches * x.product_bytes // shards for x in program.stages[-2::-1]]
-        # One more is on its way to the backward pass.
-        needs = [total + max(sizes) for total in itertools.accumulate(sizes)]
-        if is_auto := placement.tiers_are_auto(config):
-            displaces = plain.placement.on_device != frozenset(plain.work.layout.chunks)
-            displaces = displaces and plain.forecast(self._hardware).bottleneck == COMPUTE
-        else:
-            displaces = "device" not in (config.param_tier, config.optimizer_tier)
-        saved_stages = bisect.bisect(needs, spare - (0 if displaces else plain.stored("device")))
-        # The estimate omits what else a stage then saves, and each attempt means compiling.
-        for count in (x for x in (saved_stages, saved_stages // 2) if any(sizes[:x])):
-            with contextlib.suppress(ShortfallError):
-                plan = self._place(self._work(limit, program.stages, training, count), budgets)
-                if not _offloads_activations(plan):
-                    return placement.fastest([plan, plain], self._hardware) if is_auto else plan
-        return plain
-
     def _cut(self, limit: int, bulk_limit: int) -> Sequence[Stage]:
         request = self._request
         if limit not in self._windowed:
@@ -319,14 +290,14 @@ class PlanSearch:
         limit: int,
         cuts: Sequence[Stage],
         training: TrainingSpec | None,
-        saved_stages: int = 0,
+        saved: Saved = NONE_SAVED,
     ) -> Workload:
         request = self._request
         trainable = None
         if training:
             updates = training.optimizer.leaves
             trainable = frozenset(leaf for leaf in self._floats if updates[leaf].reads_gradient)
-        program = self._program(limit, cuts, trainable, saved_stages)
+        program = self._program(limit, cuts, trainable, saved)
         self._limits[id(program)] = limit
         if id(program) not in self._works:
             # Each process stores only its share of a chunk.
@@ -340,7 +311,7 @@ class PlanSearch:
         return self._works[id(program)]
 
     def _program(
-        self, limit: int, cuts: Sequence[Stage], trainable: frozenset[int] | None, saved: int = 0
+        self, limit: int, cuts: Sequence[Stage], trainable: frozenset[int] | None, saved: Saved
     ) -> Program:
         """The program for a cut. It is a forward pass if `trainable` is None."""
         request, executables = self._request, self._executables
@@ -375,7 +346,3 @@ def _temporaries(program: Program) -> dict[Stage, int]:
 
 def _replaced(cuts: Sequence[Stage], halves: Mapping[Stage, Sequence[Stage]]) -> tuple[Stage, ...]:
     return tuple(part for stage in cuts for part in halves.get(stage, (stage,)))
-
-
-def _offloads_activations(plan: ExecutionPlan) -> bool:
-    return any(slot in plan.placement.tiers for slot in plan.work.activations.values())
