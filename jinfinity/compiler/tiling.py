@@ -22,8 +22,11 @@ Each small product needs one window on the device. Partial sums are kept in at l
 """
 
 import bisect
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
+from itertools import pairwise
 from typing import NamedTuple
 
 import jax
@@ -74,6 +77,8 @@ class Tiler(ViewFinder):
             for i, value in enumerate(inputs):
                 if self.weight_bytes(value) > self.limit and (tiled := self._tile(applied, i)):
                     return [tiled]
+            if len(spans := _depthwise_spans(applied, self.limit)) > 1:
+                return [self._add_tiles(applied, _by_output_features(applied), spans)]
         return super().add(op, inputs)
 
     def _tile(self, op: Op, operand: int) -> Value | None:
@@ -192,11 +197,11 @@ def _summed(op: Op, axes: Sequence[int]) -> Tiling:
     """Tiles a product along a contracted axis. `axes` has that axis for each operand."""
     result = Value(op.outputs[0].shape, _accumulator_dtype(op.outputs[0].dtype))
     params = {**op.params, "preferred_element_type": result.dtype}
-    partial = replace(op, params=params, outputs=(result,))
+    term = replace(op, params=params, outputs=(result,))
 
     def apply(builder: Builder, crop: Crop, span: Span) -> Value:
         sides = zip(op.inputs, axes, strict=True)
-        return builder.add(partial, [crop(x, slab(x, axis, span)) for x, axis in sides])[0]
+        return builder.add(term, [crop(x, slab(x, axis, span)) for x, axis in sides])[0]
 
     return Tiling(apply, None)
 
@@ -240,16 +245,74 @@ def _reduction(op: Op, operand: int, axis: int) -> Tiling | None:
 
 def _convolution(op: Op, operand: int, axis: int) -> Tiling | None:
     numbers = op.params["dimension_numbers"]
-    grouped = op.params["feature_group_count"] > 1 or op.params["batch_group_count"] > 1
-    if operand != 1 or grouped:
+    if operand != 1:
         return None
     if axis == numbers.rhs_spec[0]:
-        return _along(op, 1, axis, numbers.out_spec[1])
+        return _by_output_features(op)
     # A convolution has no derivative with a wider result than its operands.
     dtype = op.outputs[0].dtype
     if axis == numbers.rhs_spec[1] and _accumulator_dtype(dtype) == dtype:
-        return _summed(op, [numbers.lhs_spec[1], axis])
+        return Tiling(partial(_input_features, op), None)
     return None
+
+
+def _depthwise_spans(op: Op, limit: int) -> list[Span]:
+    """Spans of a depthwise convolution's features, whose kernels would fit `limit` if dense.
+
+    XLA's CPU backend computes that kernel's gradient as a dense one, so a small kernel over
+    10,000 features would need gigabytes. Any other operation has no such spans.
+    """
+    if op.name != "conv_general_dilated" or not op.outputs[0].size:
+        return []
+    kernel, groups = op.inputs[1], op.params["feature_group_count"]
+    outputs, inputs = (kernel.shape[x] for x in op.params["dimension_numbers"].rhs_spec[:2])
+    if inputs != 1:
+        return []
+    count = -(-groups // max(math.isqrt(limit * groups // kernel.nbytes), 1))
+    step = -(-groups // count) * outputs // groups
+    return [(start, min(start + step, outputs)) for start in range(0, outputs, step)]
+
+
+def _by_output_features(op: Op) -> Tiling:
+    return Tiling(partial(_output_features, op), op.params["dimension_numbers"].out_spec[1])
+
+
+def _output_features(op: Op, builder: Builder, crop: Crop, span: Span) -> Value:
+    """Adds a span of a convolution's output features, from the inputs of their own groups.
+
+    With groups of 4 features, the span (2, 13) is three convolutions: the end of one group, the
+    two whole groups in (4, 12), and the start of the next.
+    """
+    image, kernel = op.inputs
+    image_axes, kernel_axes, result_axes = op.params["dimension_numbers"]
+    by_batch = op.params["batch_group_count"] > 1
+    count, axis = ("batch_group_count", 0) if by_batch else ("feature_group_count", 1)
+    inputs = image.shape[image_axes[axis]] // op.params[count]
+    outputs = kernel.shape[kernel_axes[0]] // op.params[count]
+    start, stop = span
+    edges = {start, min(start + -start % outputs, stop), max(stop - stop % outputs, start), stop}
+    results = []
+    for part in pairwise(sorted(edges)):
+        first, end = part[0] // outputs, -(-part[1] // outputs)
+        operands = (
+            crop(image, slab(image, image_axes[axis], (first * inputs, end * inputs))),
+            crop(kernel, slab(kernel, kernel_axes[0], part)),
+        )
+        shape = extents(slab(op.outputs[0], result_axes[1], part))
+        results.append(builder.resized(op, operands, shape, **{count: end - first}))
+    return slicing.join(builder, results, result_axes[1])
+
+
+def _input_features(op: Op, builder: Builder, crop: Crop, span: Span) -> Value:
+    """Adds the term of a convolution that comes from a span of each group's input features."""
+    image, kernel = op.inputs
+    (_, axis, *_), (_, kernel_axis, *_), _ = op.params["dimension_numbers"]
+    before, after = image.shape[:axis], image.shape[axis + 1 :]
+    groups = op.params["feature_group_count"]
+    image = slicing.reshape(builder, image, (*before, groups, kernel.shape[kernel_axis], *after))
+    image = crop(image, slab(image, axis + 1, span))
+    image = slicing.reshape(builder, image, (*before, groups * (span[1] - span[0]), *after))
+    return builder.add(op, [image, crop(kernel, slab(kernel, kernel_axis, span))])[0]
 
 
 def _ragged_dot(op: Op, operand: int, axis: int) -> Tiling | None:
