@@ -9,7 +9,7 @@ import functools
 import gc
 import math
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax
@@ -17,6 +17,7 @@ import numpy as np
 from jax.extend import core
 from jax.typing import ArrayLike, DTypeLike
 
+from jinfinity.compiler.source_lines import describe
 from jinfinity.core import compat
 from jinfinity.core.boxes import Shape
 
@@ -67,7 +68,7 @@ class Op:
 
     Attributes:
         origin: The jaxpr equation that it came from, which holds its source line and effects.
-        callers: The equations of the calls that it was inlined from, innermost first.
+        callers: The equations that it was inlined from or that it replaces, innermost first.
     """
 
     primitive: core.Primitive
@@ -91,8 +92,7 @@ class Op:
         return self.name in compat.KERNELS
 
     def __str__(self) -> str:
-        line = next(filter(None, map(compat.source_line, (self.origin, *self.callers))), None)
-        return f"{self.name} at {line}" if line else self.name
+        return describe(self.origin, *self.callers)
 
 
 @dataclass(frozen=True, eq=False)
@@ -135,10 +135,16 @@ def constant(array: ArrayLike | Sequence[int], dtype: DTypeLike | None = None) -
 
 
 class Builder:
-    """Collects the operations of a new graph."""
+    """Collects the operations of a new graph.
+
+    Attributes:
+        rewriting: The origin and callers of the operation that `splice` is adding. What a pass
+            splices in its place gets them as callers, and so keeps the user's line.
+    """
 
     def __init__(self) -> None:
         self.ops: list[Op] = []
+        self.rewriting: tuple[core.JaxprEqn, ...] = ()
 
     def add(self, op: Op, inputs: Sequence[Value]) -> Sequence[Value]:
         """Adds a copy of `op` on other inputs of the same types, and returns its results."""
@@ -157,9 +163,13 @@ class Builder:
     def splice(self, graph: Graph, args: Sequence[Value]) -> list[Value]:
         """Adds all of `graph`, applied to `args`."""
         env = dict(zip(graph.inputs, args, strict=True))
+        outer = self.rewriting
         for op in graph.ops:
-            results = self.add(op, [env.get(value, value) for value in op.inputs])
+            inner = replace(op, callers=op.callers + outer) if outer else op
+            self.rewriting = (inner.origin, *inner.callers)
+            results = self.add(inner, [env.get(value, value) for value in op.inputs])
             env.update(zip(op.outputs, results, strict=True))
+        self.rewriting = outer
         return [env.get(value, value) for value in graph.outputs]
 
     def call(self, fn: Callable[..., Any], *args: Value, **static: Hashable) -> Value:
@@ -211,8 +221,13 @@ def _trace_cached(
     static: tuple[tuple[str, Hashable], ...],
 ) -> Graph:
     args = (jax.ShapeDtypeStruct(*type_) for type_ in types)
+    return trace_off_mesh(functools.partial(fn, **dict(static)), *args)
+
+
+def trace_off_mesh(fn: Callable[..., Any], *args: jax.ShapeDtypeStruct) -> Graph:
+    """Traces code of the compiler's own, which must not depend on the caller's mesh."""
     with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
-        return trace(functools.partial(fn, **dict(static)), *args)[0]
+        return trace(fn, *args)[0]
 
 
 def from_jaxpr(jaxpr: core.Jaxpr | core.ClosedJaxpr) -> Graph:

@@ -29,6 +29,17 @@ def user_errors(culprit: str) -> Iterator[None]:
 
 def trace_on(device_mesh: DeviceMesh, fn: Callable[..., Any], *args: Any) -> tuple[Graph, Any]:
     """Traces `fn` with the mesh in force, so that it can name the mesh's axes."""
+    graph, tree = _trace_on(device_mesh, fn, *args)
+    for op in graph.ops:
+        if op.name == "shard_map" and (count := op.params["mesh"].size) != device_mesh.count:
+            raise Error(
+                f"{op} runs on {count} devices, but the weights are streamed to "
+                f"{device_mesh.count}. Pass its mesh as mesh=, with axis_types of AxisType.Auto."
+            )
+    return graph, tree
+
+
+def _trace_on(device_mesh: DeviceMesh, fn: Callable[..., Any], *args: Any) -> tuple[Graph, Any]:
     try:
         with on_mesh(device_mesh.mesh):
             return trace(fn, *args)

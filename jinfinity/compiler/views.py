@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 
 from jinfinity.compiler.graph import Op, Value
 from jinfinity.compiler.inlining import Inliner
+from jinfinity.compiler.shard_maps import ShardMapOpener, can_open
 from jinfinity.compiler.slicing import SliceRule, can_push, push, walk
 from jinfinity.core.boxes import Box, Grid, Window, volume, whole
 
@@ -17,13 +18,14 @@ _MAX_DEPTH = 32
 
 
 class ViewFinder(Inliner):
-    """A pass that finds views, and inlines each scan or remat with weights over `limit` bytes."""
+    """A pass that finds views, and inlines whatever wraps more than `limit` bytes of weights."""
 
     def __init__(self, leaves: Sequence[Value], limit: int) -> None:
         super().__init__()
         self.leaves = {value: leaf for leaf, value in enumerate(leaves)}
         self.limit = limit
         self._depth = dict.fromkeys(leaves, 0)
+        self._is_opening = False
 
     def is_lazy(self, value: Value) -> bool:
         return value in self._depth
@@ -32,6 +34,13 @@ class ViewFinder(Inliner):
         return sum(map(self.weight_bytes, set(inputs))) > self.limit
 
     def add(self, op: Op, inputs: Sequence[Value]) -> Sequence[Value]:
+        may_open = op.name == "shard_map" and not self._is_opening
+        if may_open and self.should_inline(op, inputs) and can_open(op):
+            # The small ones that it turns into must stay closed.
+            self._is_opening = True
+            results = ShardMapOpener(self, op).open(inputs)
+            self._is_opening = False
+            return results
         outputs = super().add(op, inputs)
         if self.ops and outputs is self.ops[-1].outputs and self.makes_view(op, inputs):
             self._depth[outputs[0]] = 1 + max((self._depth.get(x, 0) for x in inputs), default=0)
@@ -67,6 +76,14 @@ class ViewFinder(Inliner):
         for (part, part_box), _ in walk((value, box), self.expand):
             if part in self.leaves and part.size:
                 yield Window(self.leaves[part], part_box)
+
+    def bytes_read(self, ops: Sequence[Op]) -> int:
+        """The bytes of the distinct boxes of leaves that these operations use."""
+        users = (op for op in ops if not any(map(self.is_lazy, op.outputs)))
+        views = {value for op in users for value in op.inputs if self.is_lazy(value)}
+        read = {window for value in views for window in self.windows(value, whole(value.shape))}
+        sizes = [leaf.dtype.itemsize for leaf in self.leaves]
+        return sum(volume(box) * sizes[leaf] for leaf, box in read)
 
     def weight_bytes(self, value: Value, box: Box | None = None, grids: Sequence[Grid] = ()) -> int:
         """The bytes of weights behind a box of `value`, in whole cells of `grids` if given."""

@@ -1,11 +1,9 @@
 """Everything that differs between JAX versions or is not a stable JAX interface."""
 
 import contextlib
-import re
 import sys
 import types
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from pathlib import Path
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -37,9 +35,6 @@ KERNELS = frozenset(
 
 KERNEL_WRAPPERS = frozenset({"run_state", "custom_partitioning"})
 """Primitives that a kernel cannot be taken out of: they give it references, or call it anew."""
-
-_LIBRARY = re.compile(r"-packages[/\\](flax|optax)[/\\]")
-_OURS = tuple(str(Path(__file__).parents[1] / package) for package in ("compiler", "optim"))
 
 
 def is_jaxpr(param: object) -> bool:
@@ -93,14 +88,21 @@ def primitive_of(name: str, fn: Callable[..., Sequence[Any]]) -> Any:
     return primitive
 
 
+def equations_in(params: Mapping[str, Any]) -> Iterator[Any]:
+    """The equations at any depth among an equation's parameters, but none inside a kernel."""
+    for jaxpr in bodies(params):
+        for eqn in split_constants(jaxpr)[0].eqns:
+            yield eqn
+            if eqn.primitive.name not in KERNELS:
+                yield from equations_in(eqn.params)
+
+
 def kernels_in(name: str, params: Mapping[str, Any]) -> Iterator[Mapping[str, Any]]:
     """The parameters of each custom kernel that an equation is or holds."""
     if name in KERNELS:
         yield params
-        return
-    for jaxpr in bodies(params):
-        for eqn in split_constants(jaxpr)[0].eqns:
-            yield from kernels_in(eqn.primitive.name, eqn.params)
+    else:
+        yield from (x.params for x in equations_in(params) if x.primitive.name in KERNELS)
 
 
 def is_interpreted(kernel_params: Mapping[str, Any]) -> bool:
@@ -216,11 +218,31 @@ def context(origin: Any) -> Any:
     return origin.ctx
 
 
-def source_line(origin: Any) -> str | None:
-    """The innermost line outside JAX, Flax and optax that made an equation, if it is not ours."""
-    frames = source_info_util.summarize(origin.source_info, num_frames=100).splitlines()
-    frame = next((x for x in reversed(frames) if not _LIBRARY.search(x)), None)
-    return None if frame is None or frame.startswith(_OURS) else frame
+def frames(origin: Any) -> list[str]:
+    """The lines outside JAX that made an equation, innermost first. Each starts with its path."""
+    return source_info_util.summarize(origin.source_info, num_frames=1000).splitlines()[::-1]
+
+
+def traceback(origin: Any) -> Hashable:
+    """A key that is equal for equations that the same calls made."""
+    key: Hashable = origin.source_info.traceback
+    return key
+
+
+def varying_axes(aval: Any) -> frozenset[str] | None:
+    """The mesh axes over which `check_vma` lets a value vary.
+
+    It is None for a reference, a token, and an array that is marked as reduced or unreduced.
+    """
+    if not isinstance(aval, jax.core.ShapedArray) or aval.mat.reduced or aval.mat.unreduced:
+        return None
+    return frozenset(aval.mat.varying)
+
+
+def manual_axes(shard_map_params: Mapping[str, Any]) -> tuple[str, ...]:
+    """The axes that a `shard_map` maps over, in the order of its mesh."""
+    names = shard_map_params["mesh"].axis_names
+    return tuple(name for name in names if name in shard_map_params["newly_manual_axes"])
 
 
 def has_counter_bits(key_dtype: Any, params: Mapping[str, Any], origin: Any) -> bool:
