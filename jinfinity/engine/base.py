@@ -7,7 +7,7 @@ import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar, cast
 
 import jax
 import numpy as np
@@ -25,6 +25,7 @@ from jinfinity.distributed.process_group import ProcessGroup
 from jinfinity.distributed.sharding import DeviceMesh, on_mesh
 from jinfinity.engine import batches
 from jinfinity.engine.arguments import arguments
+from jinfinity.engine.driver import Driver
 from jinfinity.engine.params import Weights
 from jinfinity.engine.requests import forward_request
 from jinfinity.memory.budgets import Budgets, budgets
@@ -35,6 +36,7 @@ from jinfinity.planning.search import PlanRequest, PlanSearch
 from jinfinity.runtime.state import TieredState
 
 _PLANS_KEPT = 32
+_T = TypeVar("_T")
 
 
 class PlannedCall(NamedTuple):
@@ -71,7 +73,7 @@ class StreamedModel:
         self.device_mesh = device_mesh = DeviceMesh(mesh)
         self.process_group = ProcessGroup(device_mesh.processes)
         self.sources: dict[int, LazyArray] = {}
-        self.calls: OrderedDict[Hashable, PlannedCall] = OrderedDict()
+        self.calls: OrderedDict[Hashable, object] = OrderedDict()
         self._owner = owner
         self._storage = storage
         self._executables = ExecutableCache(device_mesh)
@@ -127,17 +129,21 @@ class StreamedModel:
                 # Any plan so far is on a layout whose creation failed.
                 self.calls.clear()
 
-            def request() -> tuple[PlanRequest, PyTreeDef]:
+            def plan() -> Driver[PlannedCall]:
                 wanted, tree = forward_request(fn, self.weights, traced, shardings)
                 if held:
                     wanted = replace(wanted, layout=held.work.layout, placement=held.placement)
-                return replace(wanted, storage=self._storage), tree
+                wanted = replace(wanted, storage=self._storage)
+                return Driver(wanted, self.budgets, lambda part: self._fit(part, tree, None))
 
-            call = self.planned((fn, traced.signature), request, None)
+            def run(call: PlannedCall, arrays: Sequence[jax.Array]) -> list[jax.Array]:
+                return self.state.start(call.plan, self.inputs_of(call, arrays))()
+
+            driver = self._cached((fn, traced.signature), plan)
             if held is None:
-                self.state.create(call.plan, self.sources, None)
-            wait = self.state.start(call.plan, self.inputs_of(call, traced.arrays))
-            return call.tree.unflatten(batches.on_callers_mesh(wait(), self.device_mesh))
+                self.state.create(driver.main.plan, self.sources, None)
+            results = batches.on_callers_mesh(driver.run(traced.arrays, run), self.device_mesh)
+            return driver.main.tree.unflatten(results)
 
     def announce(self, call: str, args: tuple[Any, ...], weights: ArrayLike | None = None) -> None:
         """Raises on every process unless all are about to make the same call."""
@@ -152,23 +158,28 @@ class StreamedModel:
         training: TrainingSpec | None,
     ) -> PlannedCall:
         """The cached plan for `key`. `request` traces the function, so it runs only on a miss."""
+        return self._cached(key, lambda: self._fit(*request(), training))
+
+    def _cached(self, key: Hashable, make: Callable[[], _T]) -> _T:
         if not is_hashable(key):
             key = object()
         if key not in self.calls:
-            wanted, tree = request()
-            with user_errors("Differentiating or compiling the function"):
-                hardware = typical_of(self.device_mesh.local)
-                search = PlanSearch(wanted, self.config, self._executables, hardware)
-                plan = search.fit(self.budgets, training)
-            if not self.process_group.is_alone:
-                self.process_group.agree(f"the plan {plan.fingerprint()}")
-            known = plan.work.program.constants()
-            constants = [x.constant if x.is_key else np.asarray(x.constant, x.dtype) for x in known]
-            self.calls[key] = PlannedCall(plan, tree, constants)
+            self.calls[key] = make()
             if len(self.calls) > _PLANS_KEPT:
                 self.calls.popitem(last=False)
         self.calls.move_to_end(key)
-        return self.calls[key]
+        return cast(_T, self.calls[key])
+
+    def _fit(self, wanted: PlanRequest, tree: PyTreeDef, spec: TrainingSpec | None) -> PlannedCall:
+        with user_errors("Differentiating or compiling the function"):
+            hardware = typical_of(self.device_mesh.local)
+            search = PlanSearch(wanted, self.config, self._executables, hardware)
+            plan = search.fit(self.budgets, spec)
+        if not self.process_group.is_alone:
+            self.process_group.agree(f"the plan {plan.fingerprint()}")
+        known = plan.work.program.constants()
+        constants = [x.constant if x.is_key else np.asarray(x.constant, x.dtype) for x in known]
+        return PlannedCall(plan, tree, constants)
 
     def inputs_of(self, call: PlannedCall, arrays: Sequence[Any]) -> list[jax.Array]:
         """Puts a call's arguments and constants on the devices, sharded as its program expects."""
