@@ -1,14 +1,13 @@
 """What `Engine` and `Stream` are built on: weights in their tiers, and the plans that use them."""
 
 import contextlib
-import functools
 import json
 import socket
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple, TypeVar, cast
 
 import jax
 import numpy as np
@@ -27,23 +26,25 @@ from jinfinity.distributed.process_group import ProcessGroup
 from jinfinity.distributed.sharding import DeviceMesh, on_mesh
 from jinfinity.engine import batches, modules, packing
 from jinfinity.engine.arguments import arguments, marked
+from jinfinity.engine.driver import Driver
 from jinfinity.engine.params import Weights
 from jinfinity.engine.requests import TracedCall, forward_request
 from jinfinity.memory.budgets import Budgets, budgets, largest_budgets
 from jinfinity.planning.chunks import StoragePolicy, TrainingSpec
 from jinfinity.planning.hardware import typical_of
 from jinfinity.planning.placement import ExecutionPlan
+from jinfinity.planning.request import PlanRequest
 from jinfinity.planning.search import PlanSearch
 from jinfinity.runtime.state import TieredState
 
 _PLANS_KEPT = 32
+_Planned = TypeVar("_Planned")
 
 
 class PlannedCall(NamedTuple):
-    """A plan, the trace that it is for, and the constants that the function closed over."""
+    """A plan, and the constants that the function closed over."""
 
     plan: ExecutionPlan
-    traced: TracedCall
     constants: list[jax.Array | np.ndarray]
 
 
@@ -75,7 +76,7 @@ class StreamedModel:
         self.device_mesh = device_mesh = DeviceMesh(mesh)
         self.process_group = ProcessGroup(device_mesh.processes)
         self.sources: dict[int, LazyArray] = {}
-        self.calls: OrderedDict[Hashable, PlannedCall] = OrderedDict()
+        self.calls: OrderedDict[Hashable, tuple[TracedCall, Any]] = OrderedDict()
         self.variables: dict[int, jax.Array | None] = {}
         self._owner = owner
         self._storage = storage
@@ -127,44 +128,36 @@ class StreamedModel:
         self.check_open()
         with on_mesh(None):
             # The first argument is the batch, so of its lazy arrays only weights are streamed.
-            batch = marked(
-                args[:1], self.budgets.device_memory, lambda x: not isinstance(x, BoxedArray)
-            )
-            rest = marked((*args[1:], dict(kwargs)), self.budgets.device_memory)
-            self.announce("apply", (*batch, *rest) if batch else ((), *rest))
-            args = (*(batch := batches.global_batch(batch, self.device_mesh)), *rest)
-            traced = arguments(args)
-            in_batch = len(arguments(batch).arrays)
-            shardings = batches.input_shardings(traced, in_batch, self.device_mesh)
+            room = self.budgets.device_memory
+            batch = marked(args[:1], room, keeps=lambda leaf: not isinstance(leaf, BoxedArray))
+            rest = marked((*args[1:], dict(kwargs)), room)
+            self.announce("apply", (batch, rest))
+            batch = batches.global_batch(batch, self.device_mesh)
+            given = arguments((*batch, *rest))
             if (held := self.state.plan) is None:
                 # Any plan so far is on a layout whose creation failed.
                 self.calls.clear()
 
-            def request() -> TracedCall:
-                call = forward_request(
-                    functools.partial(_with_keywords, fn),
-                    self.weights,
-                    traced,
-                    shardings,
-                    self.variables,
-                )
-                wanted = replace(call.request, storage=self._storage)
+            def plan() -> tuple[TracedCall, Driver[PlannedCall]]:
+                in_batch = len(arguments(batch).arrays)
+                traced = forward_request(fn, self.weights, given, in_batch, self.variables)
+                wanted = replace(traced.request, storage=self._storage)
                 if held:
                     wanted = replace(wanted, layout=held.work.layout.own, placement=held.placement)
-                return replace(call, request=wanted)
+                return traced, Driver(wanted, self.budgets, self.fit)
 
-            call = self.planned((fn, traced.signature), request, None)
-            inputs = self.inputs_of(call, [*traced.arrays, *self.variables_of(call)])
+            traced, driver = self.cached((fn, given.signature), plan)
+            streamed = [leaf.source() for leaf in given.streamed]
+            if held is None:
+                sources = packing.packed(self.sources)
+                self.state.shield.run(lambda: self.state.create(driver.main.plan, sources, None))
 
-            streamed = [leaf.source() for leaf in traced.streamed]
+            def run(call: PlannedCall, arrays: Sequence[jax.Array]) -> list[jax.Array]:
+                inputs = self.inputs_of(call, arrays)
+                return self.state.shield.run(lambda: self.state.run(call.plan, inputs, streamed))
 
-            def run() -> list[jax.Array]:
-                if held is None:
-                    self.state.create(call.plan, packing.packed(self.sources), None)
-                return self.state.run(call.plan, inputs, streamed)
-
-            results = self.state.shield.run(run)
-            return call.traced.tree.unflatten(batches.on_callers_mesh(results, self.device_mesh))
+            results = driver.run([*given.arrays, *self.variables_of(traced)], run)
+            return traced.tree.unflatten(batches.on_callers_mesh(results, self.device_mesh))
 
     def announce(self, call: str, args: tuple[Any, ...], weights: ArrayLike | None = None) -> None:
         """Raises on every process unless all are about to make the same call."""
@@ -172,34 +165,35 @@ class StreamedModel:
             weighted = "" if weights is None else f" weighted by {np.asarray(weights).tolist()}"
             self.process_group.agree(f"{call} on {batches.described(args)}{weighted}")
 
-    def planned(
-        self,
-        key: Hashable,
-        request: Callable[[], TracedCall],
-        training: TrainingSpec | None,
-    ) -> PlannedCall:
-        """The cached plan for `key`. `request` traces the function, so it runs only on a miss."""
+    def cached(
+        self, key: Hashable, plan: Callable[[], tuple[TracedCall, _Planned]]
+    ) -> tuple[TracedCall, _Planned]:
+        """What `plan` gives, which traces and plans a function, and so runs only for a new key."""
         if not is_hashable(key):
             key = object()
         if key not in self.calls:
-            traced = request()
-            with user_errors("Differentiating or compiling the function"):
-                hardware = typical_of(self.device_mesh.local)
-                search = PlanSearch(traced.request, self.config, self._executables, hardware)
-                plan = search.fit(self.budgets, training, self._most)
-            if not self.process_group.is_alone:
-                self.process_group.agree(f"the plan {plan.fingerprint()}")
-            known = plan.work.program.constants()
-            constants = [x.constant if x.is_key else np.asarray(x.constant, x.dtype) for x in known]
+            traced, planned = plan()
             if not self.variables.keys() >= set(traced.variables):
                 # The other plans would read the new ones from the tiers.
                 self.calls.clear()
                 self.variables = dict.fromkeys(traced.variables) | self.variables
-            self.calls[key] = PlannedCall(plan, traced, constants)
+            self.calls[key] = traced, planned
             if len(self.calls) > _PLANS_KEPT:
                 self.calls.popitem(last=False)
         self.calls.move_to_end(key)
         return self.calls[key]
+
+    def fit(self, request: PlanRequest, training: TrainingSpec | None = None) -> PlannedCall:
+        """Plans a training step, or a forward pass if `training` is None."""
+        with user_errors("Differentiating or compiling the function"):
+            hardware = typical_of(self.device_mesh.local)
+            search = PlanSearch(request, self.config, self._executables, hardware)
+            plan = search.fit(self.budgets, training, self._most)
+        if not self.process_group.is_alone:
+            self.process_group.agree(f"the plan {plan.fingerprint()}")
+        known = plan.work.program.constants()
+        constants = [x.constant if x.is_key else np.asarray(x.constant, x.dtype) for x in known]
+        return PlannedCall(plan, constants)
 
     def adopt_attributes(self, tree: PyTreeDef) -> None:
         """Takes over the modules' static attributes from `tree`, such as those that `eval` sets."""
@@ -207,14 +201,14 @@ class StreamedModel:
             self.calls.clear()
             self.weights.tree = tree
 
-    def variables_of(self, call: PlannedCall) -> list[jax.Array]:
+    def variables_of(self, traced: TracedCall) -> list[jax.Array]:
         """The current values of the variables that a call takes, replicated on the devices."""
-        missing = [leaf for leaf in call.traced.variables if self.variables[leaf] is None]
+        missing = [leaf for leaf in traced.variables if self.variables[leaf] is None]
         if missing:
             values = self.state.shield.run(lambda: list(map(self._whole_leaf, missing)))
             placed = batches.to_devices(values, [self.device_mesh.sharding()] * len(values))
             self.variables |= dict(zip(missing, placed, strict=True))
-        return [cast(jax.Array, self.variables[leaf]) for leaf in call.traced.variables]
+        return [cast(jax.Array, self.variables[leaf]) for leaf in traced.variables]
 
     def _whole_leaf(self, leaf: int) -> np.ndarray:
         like = self.weights.masters[leaf]
@@ -229,10 +223,6 @@ class StreamedModel:
         replicated = self.device_mesh.sharding()
         wanted = [work.program.shardings.get(value, replicated) for value in work.fed]
         return batches.to_devices([*distinct.values(), *call.constants], wanted)
-
-
-def _with_keywords(fn: Callable[..., Any], params: Any, *args: Any) -> Any:
-    return fn(params, *args[:-1], **args[-1])
 
 
 def _agreed_budgets(
