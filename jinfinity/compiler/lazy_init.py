@@ -18,7 +18,7 @@ from jinfinity.compiler.slicing import SliceRule, can_push, dynamic_crop, push, 
 from jinfinity.core import boxes
 from jinfinity.core.boxes import Box, BoxedArray, LazyArray
 from jinfinity.core.errors import BudgetError
-from jinfinity.core.sizes import format_size
+from jinfinity.core.sizes import format_sizes
 from jinfinity.distributed.sharding import DeviceMesh
 
 # A scan whose results are no larger than this is not unrolled, but run again for each box.
@@ -78,7 +78,7 @@ class _BoxEvaluator:
         free = max(self._room.budget - self._room.taken(), 1)
         if need <= free:
             args = [readers[x]() if x in readers else x.constant for x in graph.inputs]
-            return np.array(executable.compiled(*jax.device_put(args, self._room.device))[0])
+            return np.array(executable.compiled(*map(self._placed, args))[0])
         largest = max(x.size for x in (*graph.inputs, *(x for op in graph.ops for x in op.outputs)))
         if boxes.volume(box) == 1 or largest >= outer_largest:
             raise BudgetError(self._budget_message(graph, need + self._room.taken()))
@@ -86,6 +86,13 @@ class _BoxEvaluator:
         for part in boxes.blocks(box, boxes.volume(box) >> (need // free).bit_length()):
             boxes.view_of(result, part, box)[...] = self.compute(value, part, largest)
         return result
+
+    def _placed(self, array: Any) -> Any:
+        # JAX 0.10 places a type narrower than a byte in a layout that executables refuse.
+        is_number = hasattr(array, "dtype") and jax.dtypes.issubdtype(array.dtype, np.number)
+        if is_number and jax.dtypes.itemsize_bits(array.dtype) < 8:
+            return np.asarray(array)
+        return jax.device_put(array, self._room.device)
 
     def _box_graph(self, value: Value, box: Box) -> tuple[Graph, dict[Value, Callable[[], Any]]]:
         """The graph of one box, and a function that reads each of its inputs but the constants."""
@@ -119,13 +126,13 @@ class _BoxEvaluator:
         return Graph.from_ops(builder.ops, [result]), readers
 
     def _budget_message(self, graph: Graph, need: int) -> str:
-        budget = format_size(self._room.budget)
+        needed, budget = format_sizes(need, self._room.budget)
         closed = [op for op in graph.ops if not can_push(op)] or graph.ops
         op = max(closed, key=lambda op: sum(value.nbytes for value in (*op.inputs, *op.outputs)))
         return (
-            f"Initialisation needs {format_size(need)} on the device for {op}, which cannot be "
+            f"Initialisation needs {needed} on the device for {op}, which cannot be "
             f"computed in smaller pieces, but device_memory is {budget}. Raise "
-            f"device_memory to {format_size(need)}, or use an elementwise initialiser, or pass "
+            f"device_memory to {needed}, or use an elementwise initialiser, or pass "
             "the weights as arrays."
         )
 

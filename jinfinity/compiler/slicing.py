@@ -77,6 +77,8 @@ def can_push(op: Op) -> bool:
         return compat.has_counter_bits(op.inputs[0].dtype, op.params, op.origin)
     if op.name == "reshape" and op.params["dimensions"] is not None:
         return False
+    if op.name == "gather" and not _is_table_lookup(op):
+        return False
     return (op.name in _RULES or is_elementwise(op)) and op.outputs[0].size > 0
 
 
@@ -293,6 +295,19 @@ def _dot(op: Op, box: Box) -> SliceRule:
     return _same_op(op, box, boxes)
 
 
+def _is_table_lookup(op: Op) -> bool:
+    """Whether a gather takes single values from a table of 8-bit codes at most, such as NF4's."""
+    is_batched = op.params["dimension_numbers"].operand_batching_dims
+    return not is_batched and op.inputs[0].size <= 256 and math.prod(op.params["slice_sizes"]) == 1
+
+
+def _table_lookup(op: Op, box: Box) -> SliceRule:
+    table, indices = op.inputs
+    offsets = op.params["dimension_numbers"].offset_dims
+    spans = (span for axis, span in enumerate(box) if axis not in offsets)
+    return _same_op(op, box, [whole(table.shape), (*spans, (0, indices.shape[-1]))])
+
+
 def _iota(op: Op, box: Box) -> SliceRule:
     axis = op.params["dimension"]
     start = constant([box[axis][0]], np.int32)
@@ -342,6 +357,7 @@ _RULES: dict[str, Callable[[Op, Box], SliceRule]] = {
     "broadcast_in_dim": _broadcast,
     "concatenate": _concatenation,
     "dot_general": _dot,
+    "gather": _table_lookup,
     "iota": _iota,
     "random_bits": _random_bits,
     "reshape": _reshape,

@@ -14,6 +14,7 @@ from support import problems
 from support.reference import adamw, assert_close, assert_same_bits, to_numpy
 
 DTYPES = [jnp.int4, jnp.uint4, jnp.int2, jnp.uint2, jnp.float4_e2m1fn]
+TABLE = np.tanh(np.linspace(-1, 1, 16, dtype=np.float32))
 exhaustive = pytest.mark.exhaustive
 
 
@@ -26,6 +27,11 @@ def by_scales(layer):
     """Each group of rows has a scale for each column."""
     q, scale = layer["q"].astype(np.float32), layer["scale"]
     return (q.reshape(len(scale), -1, q.shape[1]) * scale[:, None]).reshape(q.shape)
+
+
+def by_table(layer):
+    """As NF4 is read."""
+    return by_scales(layer | {"q": jnp.asarray(TABLE)[layer["q"].astype(np.int32)]})
 
 
 def lora(dtype, dequantize=by_scales, layers=1, width=255):
@@ -93,6 +99,7 @@ def test_any_box_survives_packing(dtype):
         pytest.param(jnp.int2, by_scales, 8, 1, marks=exhaustive),
         pytest.param(jnp.uint2, by_scales, 8, 1, marks=exhaustive),
         pytest.param(jnp.float4_e2m1fn, by_scales, 8, 1, marks=exhaustive),
+        pytest.param(jnp.uint4, by_table, 8, 1, marks=exhaustive),
     ],
 )
 def test_lora_follows_the_plain_loop_through_a_checkpoint(
@@ -130,13 +137,8 @@ def test_lora_follows_the_plain_loop_through_a_checkpoint(
 @pytest.mark.parametrize("is_function", [False, True])
 def test_a_stream_shows_the_original_type_whatever_it_computes_in(is_function):
     params = {"int": codes((3, 5), jnp.int4), "float": codes((), jnp.float4_e2m1fn, 1)}
-    wide = jax.tree.map(np.float32, params)
-
-    def init():
-        return {name: jnp.asarray(x).astype(params[name].dtype) for name, x in wide.items()}
-
     config = ji.Config(compute_dtype="bfloat16")
-    with ji.stream(lambda x: x, init if is_function else params, config) as forward:
+    with ji.stream(lambda x: x, (lambda: params) if is_function else params, config) as forward:
         for name, leaf in forward().items():
             np.testing.assert_array_equal(leaf, params[name], strict=True)
 

@@ -20,6 +20,7 @@ def test_the_manuals_examples_run(page, tmp_path, monkeypatch):
 def test_every_link_leads_to_a_page_and_a_heading():
     for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")):
         for file, heading in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text()):
-            titles = re.findall("(?m)^#+ (.*)", (page.parent / (file or page.name)).read_text())
+            target = page.parent / (file or page.name)
+            titles = [] if target.is_dir() else re.findall("(?m)^#+ (.*)", target.read_text())
             anchors = [re.sub(r"[^\w -]", "", x).replace(" ", "-").lower() for x in titles]
             assert heading in ("", *anchors), (page.name, file, heading)
