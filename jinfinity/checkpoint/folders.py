@@ -5,19 +5,23 @@ written in place, and counts once it has its commit file. These are Orbax's rule
 """
 
 import contextlib
+import fcntl
+import itertools
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import IO
 
 from etils import epath
 
-from jinfinity.core.errors import Error, as_error
+from jinfinity.core.errors import Error, as_error, cause_of, print_note
 from jinfinity.memory import swap
 from jinfinity.memory.swap import SwapDirectory
 
 STEP_FILE = "_CHECKPOINT_METADATA"
 _COMMIT_FILE = "commit_success.txt"
+_LOCK_FILE = ".jinfinity-lock"
 _PARTIAL = ".jinfinity-partial-"
 
 PathLike = str | os.PathLike[str]
@@ -44,16 +48,18 @@ def step_of(path: epath.Path) -> int | None:
 
 def steps(directory: epath.Path) -> dict[int, epath.Path]:
     """Finds the complete steps in a directory, oldest first."""
-    with as_error(f"Cannot list {directory}", "Make it readable.", OSError):
-        paths = list(directory.iterdir()) if directory.is_dir() else []
-        found = {n: x for x in paths if (n := step_of(x)) is not None and _is_whole(x)}
-    return dict(sorted(found.items()))
+    return _numbered(directory, _is_whole)
+
+
+def incomplete_steps(directory: epath.Path) -> dict[int, epath.Path]:
+    """Finds what is in the way of a step on a local disk, such as a copy that was broken off."""
+    return _numbered(directory, _is_in_the_way) if is_local(directory) else {}
 
 
 @contextlib.contextmanager
 def drafting(target: epath.Path) -> Iterator[epath.Path]:
     """Yields a folder to write a step in, which becomes `target` unless the block raises."""
-    if _is_whole(target) or (is_local(target) and target.exists() and any(target.iterdir())):
+    if _is_whole(target) or (is_local(target) and _is_in_the_way(target)):
         raise Error(
             f"{target} exists already, and a step is never overwritten. Save in another "
             "directory, or remove that step first."
@@ -90,6 +96,44 @@ def remove(step: epath.Path) -> None:
             step.rmtree()
 
 
+def set_aside(step: epath.Path, label: str) -> epath.Path:
+    """Makes a step count no longer, but keeps its data. Returns where that now is."""
+    with writing(step):
+        if not is_local(step):
+            (step / _COMMIT_FILE).unlink()
+            return step
+        names = (f"{label}-{step.name}" + f"-{n}" * (n > 1) for n in itertools.count(1))
+        target = next(x for name in names if not (x := step.parent / name).exists())
+        step.rename(target)
+        return target
+
+
+@contextlib.contextmanager
+def locked(directory: epath.Path) -> Iterator[None]:
+    """Checks that a directory can be written, and keeps other commands out of a local one.
+
+    The folders that it creates are removed again if they stay empty.
+    """
+    with contextlib.ExitStack() as stack:
+        with writing(directory):
+            if is_local(directory):
+                _lock_local(Path(directory), stack)
+            else:
+                (directory / _LOCK_FILE).write_bytes(b"")
+                (directory / _LOCK_FILE).unlink()
+        yield
+
+
+def lock(file: IO[bytes], directory: Path) -> None:
+    """Locks an open file of `directory`, or raises `BlockingIOError` if another process has."""
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        raise
+    except OSError as error:
+        print_note(f"{directory} cannot be locked ({cause_of(error)}). Run one command at a time.")
+
+
 @contextlib.contextmanager
 def publishing(target: Path, *, replaces: bool = False) -> Iterator[Path]:
     """Yields a path to write a file or folder at, which is then synced and renamed to `target`.
@@ -104,7 +148,11 @@ def publishing(target: Path, *, replaces: bool = False) -> Iterator[Path]:
             _sync(written)
         if replaces and target.exists():
             target.rename(scratch.path / "old")
-        draft.replace(target)
+        try:
+            draft.replace(target)
+        finally:
+            if not target.exists() and (scratch.path / "old").exists():
+                (scratch.path / "old").rename(target)
         for entry in (target, *new_parents):
             _sync(entry.parent)
 
@@ -114,6 +162,43 @@ def writing(path: object) -> contextlib.AbstractContextManager[None]:
     advice = "Choose a writable folder on a disk with enough room."
     # TensorStore raises ValueError.
     return as_error(f"Cannot write {path}", advice, OSError, ValueError)
+
+
+def _lock_local(directory: Path, stack: contextlib.ExitStack) -> None:
+    def tidy(action: Callable[[], None]) -> None:
+        with contextlib.suppress(OSError):
+            action()
+
+    for folder in reversed((directory, *directory.parents)):
+        if not folder.exists():
+            folder.mkdir(exist_ok=True)
+            stack.callback(tidy, folder.rmdir)
+    path = directory / _LOCK_FILE
+    while True:
+        file = stack.enter_context(path.open("ab"))
+        try:
+            lock(file, directory)
+        except BlockingIOError as error:
+            raise Error(
+                f"Another run is using {directory}. Wait for it, or choose another checkpoint_dir."
+            ) from error
+        # Its last holder may have removed the file between the opening and the locking.
+        if path.exists() and os.path.samestat(os.fstat(file.fileno()), path.stat()):
+            stack.callback(tidy, path.unlink)
+            return
+
+
+def _numbered(
+    directory: epath.Path, is_wanted: Callable[[epath.Path], bool]
+) -> dict[int, epath.Path]:
+    with as_error(f"Cannot list {directory}", "Make it readable.", OSError):
+        paths = list(directory.iterdir()) if directory.is_dir() else []
+        found = {n: x for x in paths if (n := step_of(x)) is not None and is_wanted(x)}
+    return dict(sorted(found.items()))
+
+
+def _is_in_the_way(step: epath.Path) -> bool:
+    return step.exists() and not _is_whole(step) and (not step.is_dir() or any(step.iterdir()))
 
 
 def _is_whole(step: epath.Path) -> bool:

@@ -29,23 +29,37 @@ class TrainingRun:
         number: Its number within the workdir that it began in.
         identity: A random id. Its metrics carry it too, which gives its number in any workdir.
         definition: The settings that another command must share with it to resume it.
+        first_definition: Those that it began with, which `allow_changes` may have altered since.
+        devices: The number of devices on which its batch size was chosen, if that is known.
+        fingerprint: The checksums of the model that it began from, as far as they are known.
     """
 
     folder: epath.Path
     number: int
     identity: int
     definition: Mapping[str, Any]
+    first_definition: Mapping[str, Any]
+    devices: int | None
+    fingerprint: Mapping[str, int]
 
     def is_recorded(self) -> bool:
         return (self.folder / RUN_FILE).exists()
 
     def record(self, model_files: Mapping[str, bytes]) -> None:
         """Writes `run.json`, and the model's configuration and tokenizer, which export needs."""
-        fields = {"run": self.number, "run_id": self.identity, "definition": self.definition}
-        text = json.dumps(fields, indent=2)
-        files = {f"{_MODEL_FILES}/{name}": content for name, content in model_files.items()}
-        for name, content in (files | {RUN_FILE: text.encode()}).items():
-            folders.write_whole(self.folder / name, content)
+        fields = {
+            "run": self.number,
+            "run_id": self.identity,
+            "definition": self.definition,
+            "first_definition": self.first_definition,
+            "devices": self.devices,
+            "fingerprint": self.fingerprint,
+        }
+        is_new = not self.is_recorded()
+        for name, content in model_files.items():
+            if is_new or not (self.folder / _MODEL_FILES / name).exists():
+                folders.write_whole(self.folder / _MODEL_FILES / name, content)
+        folders.write_whole(self.folder / RUN_FILE, json.dumps(fields, indent=2).encode())
 
     def model_files(self) -> dict[str, bytes]:
         advice = "Set model to the one that was trained, for its configuration and tokenizer."
@@ -60,7 +74,12 @@ def open_run(folder: epath.Path) -> TrainingRun | None:
     with reading(str(folder / RUN_FILE), "Copy it again, or move its folder away."):
         found = json.loads((folder / RUN_FILE).read_bytes())
         number, identity = int(found["run"]), int(found["run_id"])
-        return TrainingRun(folder, number, identity, dict(found["definition"]))
+        definition = dict(found["definition"])
+        first = dict(found.get("first_definition", definition))
+        fingerprint = dict(found.get("fingerprint", {}))
+        return TrainingRun(
+            folder, number, identity, definition, first, found.get("devices"), fingerprint
+        )
 
 
 def runs_in(workdir: Path) -> list[TrainingRun]:

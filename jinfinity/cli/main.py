@@ -1,31 +1,62 @@
 """The entry point: picks the command, and turns users' errors into messages and exit codes."""
 
+import contextlib
 import importlib
 import io
+import os
 import signal
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 
 from jinfinity.core import dependencies
-from jinfinity.core.errors import Error, print_note
+from jinfinity.core.errors import Error, describe, print_note
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Runs a command and returns its exit code."""
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        # A path that the terminal cannot spell must not end a run.
-        sys.stdout.reconfigure(errors="backslashreplace")
+    _open_streams()
     try:
         with dependencies.explained():
-            return _run(sys.argv[1:] if arguments is None else arguments)
-    except Error as error:
-        print_note(f"error: {error}")
-        return 1
+            code = _run(sys.argv[1:] if arguments is None else arguments)
+        if not code:
+            sys.stdout.flush()
+        return code
     except KeyboardInterrupt:
         print_note("interrupted.")
         return 128 + signal.SIGINT
     except BrokenPipeError:
         return 128 + signal.SIGPIPE
+    except Exception as error:
+        if not isinstance(error, Error) and sys.flags.dev_mode:
+            raise
+        hint = "" if isinstance(error, Error) else "\nSet PYTHONDEVMODE=1 to see where it arose."
+        print_note(f"error: {describe(error)}{hint}")
+        return 1
+    finally:
+        _flush_streams()
+
+
+def _open_streams() -> None:
+    """Opens the null device for each closed standard stream, or a file would get its number."""
+    while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
+        pass
+    os.close(descriptor)
+    sys.stdout = sys.stdout or Path(os.devnull).open("w")  # noqa: SIM115
+    sys.stderr = sys.stderr or Path(os.devnull).open("w")  # noqa: SIM115
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # A path that the terminal cannot spell must not end a run.
+        sys.stdout.reconfigure(errors="backslashreplace")
+
+
+def _flush_streams() -> None:
+    """Drops output that cannot be written. Python would try it again at exit, and exit with 120."""
+    for stream in (sys.stdout, sys.stderr):
+        try:
+            stream.flush()
+        except OSError:
+            with contextlib.suppress(OSError), Path(os.devnull).open("wb") as null:
+                os.dup2(null.fileno(), stream.fileno())
 
 
 def _run(arguments: Sequence[str]) -> int:

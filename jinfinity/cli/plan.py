@@ -3,7 +3,6 @@
 import dataclasses
 
 import jax
-import numpy as np
 from flax import nnx
 from jax.sharding import AbstractMesh, Mesh
 
@@ -15,6 +14,7 @@ from jinfinity.distributed.sharding import DATA
 from jinfinity.planning.hardware import find_hardware
 from jinfinity.training.model_init import read_architecture
 from jinfinity.training.objective import loss_of, optimizer_of
+from jinfinity.training.room import batch_shape
 
 
 def run(settings: PlanSettings) -> int:
@@ -31,7 +31,7 @@ def run(settings: PlanSettings) -> int:
         shapes,
         optimizer_of(settings),
         settings.engine,
-        jax.ShapeDtypeStruct((settings.batch_size, settings.seq_len + 1), np.int32),
+        batch_shape(settings),
         mesh=mesh,
         hardware=dataclasses.asdict(machine) if machine else None,
     )

@@ -28,6 +28,11 @@ def cause_of(error: Exception) -> str:
     return re.split(r" \[(?:source locations|tensorstore_spec|os_error_code)", text)[0]
 
 
+def describe(error: Exception) -> str:
+    """The message for any exception. One that is not an `Error` is named by its type."""
+    return str(error) if isinstance(error, Error) else f"{type(error).__name__}: {error}"
+
+
 @contextlib.contextmanager
 def as_error(problem: str, advice: str, *kinds: type[Exception]) -> Iterator[None]:
     """Turns an exception of these `kinds` into an `Error` that says "problem: cause. advice"."""
@@ -45,4 +50,6 @@ def did_you_mean(word: str, known: Iterable[str], otherwise: str = "", cutoff: f
 
 def print_note(text: object) -> None:
     """Tells the user of a command something, without mixing it into the command's output."""
-    print(f"jinfinity: {text}", file=sys.stderr)
+    # With standard error lost, there is nobody to tell, and no reason to stop.
+    with contextlib.suppress(OSError):
+        print(f"jinfinity: {text}", file=sys.stderr)

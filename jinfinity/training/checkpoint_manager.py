@@ -1,60 +1,79 @@
 """Saves a run's checkpoints in the background, and removes the old ones."""
 
-import contextlib
-import shutil
 import time
-from collections.abc import Iterator
-from pathlib import Path
+from collections.abc import Callable
+from typing import Any
 
 import jax
 from etils import epath
 
 from jinfinity.checkpoint import folders
 from jinfinity.checkpoint.saving import Saving
-from jinfinity.core.errors import Error
-from jinfinity.core.sizes import format_size
-from jinfinity.data.loader import Batches
+from jinfinity.core.errors import Error, print_note
+from jinfinity.distributed.process_group import ProcessGroup
 from jinfinity.engine.engine import Engine
+from jinfinity.training import cluster
+from jinfinity.training.ending import Ending
 from jinfinity.training.settings import Settings
 
 
 class CheckpointManager:
     """Decides when to save, saves while training goes on, and keeps only the newest checkpoints.
 
-    If `folder` is None, nothing is saved.
+    A failure is noted in `ending` and not raised, so that the run can still write its weights.
+
+    Args:
+        folder: Where to save. If it is None, nothing is saved.
+        record: Writes the run's run.json, without which no checkpoint could be resumed.
 
     Attributes:
-        failure: The first error from a save. It is recorded and not raised, so that the run can
-            still write its weights.
+        steps: The complete checkpoints, oldest first. Every process keeps the same list.
     """
 
     def __init__(
-        self, engine: Engine, folder: epath.Path | None, settings: Settings, batches: Batches
+        self,
+        engine: Engine,
+        folder: epath.Path | None,
+        settings: Settings,
+        ending: Ending,
+        record: Callable[[], None],
     ) -> None:
         self._engine = engine
         self._folder = folder
         self._settings = settings
-        self._batches = batches
+        self._ending = ending
+        self._record = record
         self._saving: Saving | None = None
-        self.failure: Error | None = None
-        self._saved_step, self._saved_at = engine.step_count, time.monotonic()
+        self._resumed_step = self._saved_step = engine.step_count
+        self._saved_at = time.monotonic()
+        self.steps = {} if folder is None else folders.steps(folder)
 
     def is_due(self) -> bool:
         """Returns whether to save now, by the step count or by this process's clock."""
         every, minutes = self._settings.save_every, self._settings.save_minutes
-        if every and self._engine.step_count % every == 0:
+        if every and self._engine.step_count // every > self._saved_step // every:
             return True
-        is_idle = self._saving is None
+        is_idle = self._saving is None and self._engine.step_count > self._saved_step
         return is_idle and 0 < 60 * minutes <= time.monotonic() - self._saved_at
 
-    def save(self) -> None:
+    def save(self, group: ProcessGroup, extra: Any) -> None:
         """Starts saving the current step, unless that has been done."""
-        if self._folder is not None and self._engine.step_count != self._saved_step:
-            self.finish()
-            extra = {"position": self._batches.position}
-            with self._noting_failure():
-                self._saving = self._engine.save(self._folder, wait=False, extra=extra)
-            self._saved_step, self._saved_at = self._engine.step_count, time.monotonic()
+        self.finish()
+        step, folder = self._engine.step_count, self._folder
+        if folder is None or step in self.steps:
+            return
+
+        def prepare() -> None:
+            self._record()
+            if group.is_first and (path := folders.incomplete_steps(folder).get(step)):
+                kept = folders.set_aside(path, "incomplete")
+                print_note(f"{path} was not a complete checkpoint. It is kept as {kept}.")
+
+        self._saved_step, self._saved_at = step, time.monotonic()
+        # A save's own errors reach every process.
+        with self._ending.noting(Exception if group.is_alone else Error):
+            group.together(cluster.TOPIC, prepare)
+            self._saving = self._engine.save(folder, wait=False, extra=extra)
 
     def poll(self) -> None:
         """Finishes a save that has ended, without waiting for one that has not."""
@@ -62,35 +81,33 @@ class CheckpointManager:
             self.finish()
 
     def finish(self) -> None:
-        """Waits until the current save is durable, and only then removes old checkpoints."""
+        """Waits until the current save is durable."""
         saving, self._saving = self._saving, None
-        with self._noting_failure():
-            if saving:
-                saving.result()
-            if self._folder is not None and jax.process_index() == 0:
-                for step in list(folders.steps(self._folder).values())[: -self._settings.keep]:
-                    folders.remove(step)
+        if saving:
+            with self._ending.noting():
+                self.steps[self._saved_step] = epath.Path(saving.result())
 
-    @contextlib.contextmanager
-    def _noting_failure(self) -> Iterator[None]:
-        try:
-            yield
-        except Error as error:
-            self.failure = self.failure or error
+    def prune(self, healthy_step: int) -> None:
+        """Removes all but the newest `keep`, except the last healthy one and those after it."""
+        healthy = max((step for step in self.steps if step <= healthy_step), default=-1)
+        for step in list(self.steps)[: -self._settings.keep]:
+            if step < healthy:
+                self._remove(step)
 
+    def withdraw(self, healthy_step: int) -> None:
+        """Removes what this command saved after `healthy_step`, so that no run resumes from it.
 
-def require_room(folder: epath.Path, nbytes: int, beside: Path, other_bytes: int) -> None:
-    """Raises if `folder` is on a local disk that has no room for a checkpoint of `nbytes`.
+        If that would leave nothing, the last is only set aside.
+        """
+        for step in [x for x in reversed(self.steps) if x > max(healthy_step, self._resumed_step)]:
+            if len(self.steps) > 1:
+                self._remove(step)
+            elif (path := self.steps.pop(step)) and jax.process_index() == 0:
+                with self._ending.noting():
+                    print_note(f"{path} is kept as {folders.set_aside(path, 'diverged')}.")
 
-    If the folder `beside` is on the same disk, the `other_bytes` that will go there count too.
-    """
-    if folders.is_local(folder):
-        disk = next(x for x in (Path(folder), *Path(folder).parents) if x.exists())
-        folders.reclaim(disk)
-        nbytes += other_bytes * (disk.stat().st_dev == beside.stat().st_dev)
-        if (free := shutil.disk_usage(disk).free) < nbytes:
-            raise Error(
-                f"A checkpoint needs {format_size(nbytes)} with the trained weights, but {disk} "
-                f"has {format_size(free)} free. Make room, set checkpoint_dir to a larger disk, "
-                "or set keep=0 to train without checkpoints."
-            )
+    def _remove(self, step: int) -> None:
+        path = self.steps.pop(step)
+        with self._ending.noting():
+            if jax.process_index() == 0 and path.exists():
+                folders.remove(path)

@@ -9,12 +9,12 @@ from pathlib import Path
 import jax
 import numpy as np
 
-from jinfinity.core.errors import Error
+from jinfinity.core.errors import BudgetError, Error
 from jinfinity.distributed.process_group import ProcessGroup
 from jinfinity.distributed.sharding import DATA
 from jinfinity.training.settings import Settings
 
-_TOPIC = "training"
+TOPIC = "training"
 
 
 def connect(settings: Settings) -> jax.sharding.Mesh:
@@ -49,7 +49,7 @@ def own_rows(batch: np.ndarray) -> np.ndarray:
 
 def largest(group: ProcessGroup, *numbers: int) -> list[int]:
     """Returns the maximum of each number over all processes, which must call this together."""
-    said = group.share(_TOPIC, json.dumps(numbers))
+    said = group.share(TOPIC, json.dumps(numbers))
     return [max(column) for column in zip(*map(json.loads, said), strict=True)]
 
 
@@ -59,11 +59,20 @@ def is_shared(group: ProcessGroup, folder: Path) -> bool:
     # A mounted bucket shows a file to other machines only once it has been closed.
     probe.touch()
     try:
-        first = group.share(_TOPIC, probe.name)[0]
+        first = group.share(TOPIC, probe.name)[0]
         (is_missing,) = largest(group, not (folder / first).exists())
     finally:
         probe.unlink()
     return not is_missing
+
+
+def survivable(group: ProcessGroup) -> type[Exception]:
+    """Returns the errors of an engine's call after which this process can go on to save.
+
+    Among several processes that is only a refusal, which reaches them all. After any other, the
+    rest may wait in the engine until this one has closed it.
+    """
+    return Exception if group.is_alone else BudgetError
 
 
 def _check(settings: Settings) -> None:

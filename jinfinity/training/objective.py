@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -43,3 +44,26 @@ def optimizer_of(settings: Settings) -> optax.GradientTransformation:
     if not settings.clip_norm:
         return adamw
     return optax.chain(optax.clip_by_global_norm(settings.clip_norm), adamw)
+
+
+def with_state_of(
+    first: optax.GradientTransformation, optimizer: optax.GradientTransformation
+) -> optax.GradientTransformation:
+    """Returns `optimizer` with its state in the tree of `first`, whose checkpoints it then reads.
+
+    Clipping and a schedule each change that tree, but it holds only Adam's state and its count.
+    """
+
+    def is_adam(node: Any) -> bool:
+        return isinstance(node, optax.ScaleByAdamState)
+
+    def arranged(state: Any, target: optax.GradientTransformation, params: Any) -> Any:
+        adam = next(filter(is_adam, jax.tree.leaves(state, is_adam)))
+        like = jax.eval_shape(target.init, params)
+        return jax.tree.map(lambda x: adam if is_adam(x) else adam.count, like, is_leaf=is_adam)
+
+    def update(gradient: Any, state: Any, params: Any) -> tuple[Any, Any]:
+        updates, state = optimizer.update(gradient, arranged(state, optimizer, params), params)
+        return updates, arranged(state, first, params)
+
+    return optax.GradientTransformation(first.init, update)

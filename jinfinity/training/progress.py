@@ -4,7 +4,7 @@ import contextlib
 import datetime
 import sys
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -34,7 +34,7 @@ def print_banner(
     parameters: int,
     batches: Batches,
     workdir: Path,
-    note: str,
+    notes: Sequence[str],
 ) -> None:
     """Prints what is about to be trained, on which data and devices."""
     weights = "random" if model.source is None else "pretrained"
@@ -51,12 +51,14 @@ def print_banner(
     devices, processes = jax.devices(), jax.process_count()
     among = f" in {processes} processes" if processes > 1 else ""
     print(f"Devices  {len(devices)} x {devices[0].device_kind}{among}")
+    dtype = settings.engine.compute_dtype
+    print(f"Compute  {f'{dtype}, with float32 master weights' if dtype else 'float32'}")
     print(f"Metrics  {workdir / METRICS_FILE}")
     if tokens <= settings.seq_len:
         print("Note     The text is shorter than one sequence, and repeats to fill it.")
     if dropout := [key for key in _DROPOUT_KEYS if model.config.get(key)]:
         print(f"Note     Training uses no dropout, though the model sets {', '.join(dropout)}.")
-    if note:
+    for note in notes:
         print(f"Note     {note}")
 
 

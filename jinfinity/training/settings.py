@@ -13,6 +13,15 @@ from jinfinity.core.errors import Error
 
 DEMO_SWAP = "swap"
 
+CHANGEABLE = frozenset(
+    {"batch_size", "learning_rate", "warmup_steps", "warmup", "decay", "decay_end", "final_ratio"}
+    | {"adam_b1", "adam_b2", "adam_eps", "weight_decay", "clip_norm"}
+)
+"""The keys of run.json that `allow_changes` lets differ."""
+
+# A plan has actions for every micro-batch, so it would take hours to make one for more.
+_MOST_MICRO_BATCHES = 1 << 16
+
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
@@ -79,6 +88,12 @@ class Settings:
     save_minutes: float = key(AMOUNT, 10, "Minutes between checkpoints. 0 turns this timer off.")
     save_every: int = key(NATURAL, 0, "Steps between checkpoints. 0 leaves it to save_minutes.")
     keep: int = key(NATURAL, 2, "Number of recent checkpoints to keep. With 0, none are written.")
+    allow_changes: bool = key(
+        FLAG,
+        False,
+        "If true, go on from the newest checkpoint although the optimizer's keys or batch_size "
+        "changed.",
+    )
 
     coordinator: str | None = key(
         TEXT, None, "For a run of several processes: host:port of process 0, or auto to detect it."
@@ -110,5 +125,24 @@ class Settings:
             raise Error(
                 f"batch_size={total} cannot be split into engine.micro_batches={count} on each of "
                 f"{devices} devices. Set it to a multiple of {devices * count}."
+            )
+        return self._split(total, count)
+
+    def with_batch_size(self, total: int, devices: int) -> Self:
+        """Returns the result of `on_devices` with another batch, in no larger micro-batches."""
+        if total % devices:
+            raise Error(
+                f"The run's batch of {total} cannot be split over {devices} devices. Use a number "
+                f"that divides it, or add batch_size={self.batch_size} allow_changes=true."
+            )
+        most = self.batch_size // (devices * self.engine.micro_batches)
+        each = next(size for size in range(most, 0, -1) if total // devices % size == 0)
+        return self._split(total, total // (devices * each))
+
+    def _split(self, total: int, count: int) -> Self:
+        if count > _MOST_MICRO_BATCHES:
+            raise Error(
+                f"A step of {count} micro-batches is too long to plan. Set batch_size and "
+                f"engine.micro_batches for at most {_MOST_MICRO_BATCHES}."
             )
         return replace(self, batch_size=total, engine=replace(self.engine, micro_batches=count))

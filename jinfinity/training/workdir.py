@@ -1,11 +1,10 @@
 """The workdir, which is the folder that receives a run's metrics and trained weights."""
 
 import contextlib
-import fcntl
 import itertools
 import json
 import math
-import shutil
+import os
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,7 +13,6 @@ from typing import IO, Any
 from jinfinity.checkpoint import folders
 from jinfinity.checkpoint.run_dir import METRICS_FILE, metric_lines, model_folder
 from jinfinity.core.errors import Error
-from jinfinity.core.sizes import format_size
 from jinfinity.training.settings import DEMO_SWAP
 
 
@@ -39,13 +37,20 @@ class Workdir:
     def model_folder(self) -> Path:
         return model_folder(self.path, self.run)
 
-    def require_room(self, weight_bytes: int) -> None:
-        folders.reclaim(self.path)
-        if (free := shutil.disk_usage(self.path).free) < weight_bytes:
-            raise Error(
-                f"The trained weights need {format_size(weight_bytes)}, but {self.path} has "
-                f"{format_size(free)} free. Make room, or set workdir to a larger disk."
-            )
+    @property
+    def tensorboard_folder(self) -> Path:
+        return self.path / "tensorboard" / f"run-{self.run}"
+
+    @property
+    def trace_files(self) -> tuple[Path, Path]:
+        return self.path / "trace.json", self.path / "timeline.svg"
+
+    def check_outputs(self, *, has_trace: bool) -> None:
+        """Raises if something is in the way of a file that the run will write."""
+        for file in (self.tensorboard_folder / "events", *self.trace_files * has_trace):
+            found = next(x for x in (file, *file.parents) if x.exists())
+            if found.is_dir() == (found == file) or not os.access(found, os.W_OK):
+                raise Error(f"Cannot write {found}. Move it away, or choose another workdir.")
 
     def rewind(self, step: int) -> None:
         """Drops this run's last metrics after `step`, because a resumed run repeats those steps."""
@@ -81,7 +86,7 @@ def open_workdir(path: Path) -> Iterator[Workdir]:
                     stack.callback(_remove_if_empty, folder)
             path.mkdir(parents=True, exist_ok=True)
             metrics = stack.enter_context((path / METRICS_FILE).open("ab", buffering=0))
-            fcntl.flock(metrics, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            folders.lock(metrics, path)
             stack.callback(_remove_if_empty, path / METRICS_FILE)
             last_run, numbers, whole = _read_history(path / METRICS_FILE)
             if not whole:

@@ -214,6 +214,18 @@ def test_a_failed_write_leaves_the_old_file(tmp_path):
     assert [(x.name, x.read_text()) for x in tmp_path.iterdir()] == [("file", "old")]
 
 
+def test_a_failed_rename_leaves_the_old_folder(tmp_path, monkeypatch):
+    def fail(*_):
+        raise OSError("full")
+
+    (tmp_path / "model" / "old").mkdir(parents=True)
+    monkeypatch.setattr(Path, "replace", fail)
+    publishing = folders.publishing(tmp_path / "model", replaces=True)
+    with pytest.raises(OSError, match="full"), publishing as draft:
+        draft.mkdir()
+    assert sorted(x.name for x in tmp_path.rglob("*")) == ["model", "old"]
+
+
 @pytest.mark.parametrize(
     ("owner", "name", "fault"),
     [

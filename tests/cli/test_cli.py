@@ -105,6 +105,8 @@ def test_only_the_demo_forces_tiers_and_keys_override_it():
         ("batch_size=two", "batch_size='two'"),
         ("learning_rate=nan", "learning_rate='nan'"),
         ("seed=-1", "seed='-1'"),
+        ("checkpoint_dir=notes.txt/kept", "Cannot write"),
+        ("allow_changes=true keep=0", "needs checkpoints"),
         ("seq_len=33", "Set seq_len to 32 or less"),
         ("model=./absent", "is not a folder"),
         ("model=notes.txt", "is not a folder"),
@@ -138,8 +140,6 @@ def test_a_workdir_has_one_run_at_a_time_and_survives_a_torn_line(tmp_path):
     with workdir.open_workdir(tmp_path) as held:
         with pytest.raises(Error, match="Another run"), workdir.open_workdir(tmp_path):
             pass
-        with pytest.raises(Error, match="larger disk"):
-            held.require_room(2**60)
         held.log({"loss": float("inf")})
     assert held.model_folder == tmp_path / "model-3"
     last = (tmp_path / "metrics.jsonl").read_text().splitlines()[-1]
@@ -150,7 +150,9 @@ def test_training_matches_plain_optax_and_a_rerun_keeps_it(job, micro, capsys):
     keys = [*job, "steps=4", "learning_rate=0.01", "warmup_steps=2", "weight_decay=0.5", "seed=3"]
     keys += ["engine.nvme_dir=swap", "engine.param_tier=nvme", "engine.optimizer_tier=nvme"]
     assert main(["train", *keys]) == 0
-    assert capsys.readouterr().out.endswith(" out/model\n")
+    output = capsys.readouterr().out
+    assert "Compute  float32\n" in output
+    assert output.endswith(" out/model\n")
 
     graphdef, params = nnx.split(from_pretrained(micro))
     params = jax.tree.map(np.asarray, params)

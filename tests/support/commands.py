@@ -1,13 +1,17 @@
 """A one-layer model and a folder of text, for tests that run the commands."""
 
 import json
+import shutil
 import sys
 from pathlib import Path
 
 import jax
+import numpy as np
 import pytest
 from flax import nnx
+from safetensors import numpy as reference
 
+from jinfinity import Engine
 from jinfinity.models import presets
 from jinfinity.models.hf import export, pretrained
 from jinfinity.models.hf.config import HFConfig
@@ -15,6 +19,7 @@ from jinfinity.models.hf.config import HFConfig
 NOTES = "Some notes on cafés, [bold]brackets[/oops] and nothing else.\n" * 3
 MICRO = presets.PRESETS["small"] | {"n_embd": 16, "n_layer": 1, "n_head": 2, "n_positions": 32}
 COMMAND = [sys.executable, "-m", "jinfinity", "train"]
+DISK = ["engine.nvme_dir=swap", "engine.param_tier=nvme", "engine.optimizer_tier=nvme"]
 # For a subprocess that tests signals, and would otherwise spend its time in LLVM's optimiser.
 QUICK_COMPILATION = {"JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}
 
@@ -49,3 +54,36 @@ def metrics(folder="out"):
 
     lines = Path(folder, "metrics.jsonl").read_text().splitlines()
     return [json.loads(line, parse_constant=refuse) for line in lines]
+
+
+def steps_in(folder):
+    return sorted(int(path.name) for path in Path(folder).glob("[0-9]*"))
+
+
+def weights(folder):
+    return Path(folder, "model.safetensors").read_bytes()
+
+
+def history(folder):
+    return [(record["run"], record["step"], record["loss"]) for record in metrics(folder)]
+
+
+def after_step(number, action, monkeypatch):
+    """Calls `action` as that step of any engine ends."""
+    step = Engine.step
+
+    def watched(engine, *arguments):
+        result = step(engine, *arguments)
+        if engine.step_count == number:
+            action()
+        return result
+
+    monkeypatch.setattr(Engine, "step", watched)
+
+
+def altered(model, folder, name, value, index=(0, 0)):
+    """Copies a model to `folder`, with another value for one weight."""
+    tensors = {k: np.array(x) for k, x in reference.load_file(model / "model.safetensors").items()}
+    tensors[name][index] = value
+    shutil.copytree(model, folder, dirs_exist_ok=True)
+    reference.save_file(tensors, Path(folder, "model.safetensors"))

@@ -20,22 +20,8 @@ from safetensors import numpy as reference
 from jinfinity.cli.main import main
 from jinfinity.models import from_pretrained
 from jinfinity.models.hf import hub
-from support.commands import COMMAND, QUICK_COMPILATION, metrics
+from support.commands import COMMAND, DISK, QUICK_COMPILATION, history, steps_in, weights
 from support.reference import assert_same_bits
-
-DISK = ["engine.nvme_dir=swap", "engine.param_tier=nvme", "engine.optimizer_tier=nvme"]
-
-
-def steps_in(folder):
-    return sorted(int(path.name) for path in Path(folder).glob("[0-9]*"))
-
-
-def weights(folder):
-    return Path(folder, "model.safetensors").read_bytes()
-
-
-def history(folder):
-    return [(record["run"], record["step"], record["loss"]) for record in metrics(folder)]
 
 
 def tensors(folder):

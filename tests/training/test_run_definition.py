@@ -26,7 +26,7 @@ def _a_recorded_run(tmp_path, monkeypatch):
 def outcome(settings):
     run, reason = choose_run(settings, 0, 2, 8)
     assert (run.number, run.identity) == ((2, 8) if reason else (1, 7))
-    return reason.removeprefix("run 1 had another ") or "resumed"
+    return reason.removeprefix("run 1 had another ").partition(".")[0] or "resumed"
 
 
 @pytest.mark.parametrize(

@@ -33,6 +33,17 @@ _EXTRA_FILES = (
 )
 
 
+class NotFiniteError(Error):
+    """A weight that was to be written is NaN or infinite."""
+
+    def __init__(self, tensor: str) -> None:
+        super().__init__(
+            f"{tensor} has values that are not finite, so nothing was written. If training "
+            "diverged, export an earlier checkpoint with step=N."
+        )
+        self.tensor = tensor
+
+
 def read_extra_files(source: ModelSource) -> dict[str, bytes]:
     """Reads the tokenizer's files and generation_config.json, which an export copies."""
     return {file: source.read(file) for file in _EXTRA_FILES if source.find(file)}
@@ -50,8 +61,8 @@ def write_folder(
 ) -> None:
     """Writes a Hugging Face model folder, reading the weights one block at a time.
 
-    The folder appears whole or not at all. Tied weights are stored once, under the embedding's
-    name, as transformers stores them.
+    The folder appears whole or not at all, and never with a weight that is not finite. Tied weights
+    are stored once, under the embedding's name, as transformers stores them.
 
     Args:
         params: The model's `nnx.state`, with arrays or lazy arrays as leaves.
@@ -91,12 +102,13 @@ def join_collective_reads(params: Any) -> None:
 
     Reading sharded weights is a collective, so while one process writes, the others call this.
     """
-    for _ in safetensors.read_blocks(named_leaves(params)):
+    tensors = {name: _CastArray(name, x, x.dtype) for name, x in named_leaves(params).items()}
+    for _ in safetensors.read_blocks(tensors):
         pass
 
 
 class _CastArray(BoxedArray):
-    """A lazy array that is converted as it is read, and refuses to overflow."""
+    """A lazy array that is converted as it is read, and refuses to give what is not finite."""
 
     def __init__(self, name: str, array: LazyArray, dtype: np.dtype) -> None:
         super().__init__(array.shape, dtype)
@@ -105,11 +117,13 @@ class _CastArray(BoxedArray):
 
     def read(self, box: Box) -> np.ndarray:
         block = np.asarray(self._array[slices(box)])
-        with np.errstate(over="ignore"):
+        with np.errstate(over="ignore", invalid="ignore"):
             rounded = block.astype(self.dtype, copy=False)
-        if rounded is not block and (np.isinf(rounded) & np.isfinite(block)).any():
-            raise Error(f"{self._name} has values beyond {self.dtype}. Choose a wider dtype.")
-        return rounded
+            if np.isfinite(rounded).all():
+                return rounded
+            if not np.isfinite(block).all():
+                raise NotFiniteError(self._name)
+        raise Error(f"{self._name} has values beyond {self.dtype}. Choose a wider dtype.")
 
 
 def _shard(tensors: Mapping[str, _CastArray], limit: float) -> dict[str, dict[str, _CastArray]]:

@@ -1,0 +1,284 @@
+"""The steps of a training run, and what it saves and says however it ends.
+
+With several processes, all of them run this loop. Between steps they agree on whether to save a
+checkpoint and whether to stop, so a signal or a failure on one of them reaches them all.
+"""
+
+import math
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jinfinity.config import TIERS
+from jinfinity.core.errors import Error, print_note
+from jinfinity.data.loader import Batches
+from jinfinity.distributed.process_group import ProcessGroup
+from jinfinity.engine.engine import Engine, gathered_params
+from jinfinity.models.hf import export
+from jinfinity.training import cluster
+from jinfinity.training.checkpoint_manager import CheckpointManager
+from jinfinity.training.datasets import HeldOut
+from jinfinity.training.ending import Ending
+from jinfinity.training.health import DivergedError, Health
+from jinfinity.training.model_init import InitialModel
+from jinfinity.training.progress import describe_use, show_progress
+from jinfinity.training.settings import Settings
+from jinfinity.training.signals import name_of
+from jinfinity.training.tensorboard import ScalarWriter
+from jinfinity.training.workdir import Workdir
+
+_WIDER = "Set engine.compute_dtype=bfloat16, which has the range of float32."
+
+
+class Progress(NamedTuple):
+    """What the finished steps add up to. A checkpoint keeps it as its `extra`."""
+
+    position: tuple[int, int]
+    tokens: int
+    has_learned: bool
+
+
+@dataclass(eq=False)
+class Loop:
+    """Trains until the last step or another ending, and then keeps all that is worth keeping.
+
+    Args:
+        after_first_step: What must wait for a step to succeed, so that a command that is refused
+            changes nothing.
+    """
+
+    settings: Settings
+    group: ProcessGroup
+    ending: Ending
+    engine: Engine
+    model: InitialModel
+    loss_fn: Callable[..., jax.Array]
+    batches: Batches
+    held_out: HeldOut | None
+    workdir: Workdir
+    checkpoints: CheckpointManager
+    progress: Progress
+    after_first_step: Callable[[], None]
+
+    def __post_init__(self) -> None:
+        self._health = Health(self.settings)
+        self._began_at = self.engine.step_count
+        self._tensorboard = ScalarWriter(self.workdir.tensorboard_folder)
+        self._survivable = cluster.survivable(self.group)
+        self._sound_batch: np.ndarray | None = None
+
+    def run(self) -> None:
+        """Trains, saves and closes the engine. Raises an `Error` if anything went wrong."""
+        ending, checkpoints = self.ending, self.checkpoints
+        self._take_steps()
+        step = self.engine.step_count
+        has_result = step > self._began_at or step >= self.settings.steps
+        if has_result and not ending.divergence:
+            checkpoints.save(self.group, self.progress._asdict())
+        checkpoints.finish()
+        is_sound = False
+        if has_result and not ending.divergence:
+            self._report_use()
+            is_sound = self._publish()
+        # This releases any process that still waits in the engine for one that has failed.
+        self.engine.close()
+        ending.agree(self.group)
+        if ending.divergence:
+            checkpoints.withdraw(self._health.healthy_step)
+        else:
+            checkpoints.prune(step if is_sound else self._health.healthy_step)
+        ending.agree(self.group)
+        if ending.divergence:
+            raise Error("\n".join([self._explain_divergence(), *ending.failures]))
+        way_on = [self._way_on()] * (step > self._began_at)
+        if ending.failures:
+            raise Error("\n".join(ending.failures + way_on))
+        if ending.signal:
+            print_note(
+                " ".join([f"stopped by {name_of(ending.signal)} after step {step}.", *way_on])
+            )
+
+    def _take_steps(self) -> None:
+        settings, ending, checkpoints = self.settings, self.ending, self.checkpoints
+        if self._began_at < settings.steps:
+            print("Planning and compiling the first step...", flush=True)
+        with show_progress(self._began_at + 1, settings.steps) as show:
+            while True:
+                began, batch = time.perf_counter(), None
+                if self.engine.step_count < settings.steps and not (
+                    ending.signal or ending.has_failed
+                ):
+                    with ending.noting():
+                        batch = cluster.own_rows(self.batches.take())
+                seconds = time.perf_counter() - began
+                checkpoints.poll()
+                must_end, is_due = cluster.largest(
+                    self.group, batch is None or ending.has_failed, checkpoints.is_due()
+                )
+                if must_end or batch is None:
+                    break
+                if is_due:
+                    checkpoints.finish()
+                checkpoints.prune(self._health.healthy_step)
+                # While older ones wait for a newer one to prove healthy, there is no room.
+                if is_due and len(checkpoints.steps) <= settings.keep:
+                    checkpoints.save(self.group, self.progress._asdict())
+                with ending.noting(self._survivable):
+                    record = self._step(batch, seconds)
+                    self._log(record)
+                    show(record, self.engine.stats())
+        ending.agree(self.group)
+
+    def _step(self, batch: np.ndarray, seconds: float) -> dict[str, Any]:
+        """Takes a step on a batch that took `seconds` to make, and returns its metrics."""
+        engine, step = self.engine, self.engine.step_count + 1
+        tokens = self.settings.batch_size * self.settings.seq_len
+        scale, began = engine.stats().loss_scale, time.perf_counter()
+        try:
+            result = engine.step(batch)
+        finally:
+            if engine.step_count == step:
+                total = self.progress.tokens + tokens
+                self.progress = self.progress._replace(position=self.batches.position, tokens=total)
+        loss, skipped = float(result.loss), bool(result.skipped)
+        grad_norm = None if result.grad_norm is None else float(result.grad_norm)
+        seconds += time.perf_counter() - began
+        with self.ending.noting():
+            self._health.observe(step, loss, grad_norm, skipped=skipped, scale=scale)
+            self.progress = self.progress._replace(
+                has_learned=self.progress.has_learned or not skipped
+            )
+        if math.isfinite(loss):
+            self._sound_batch = batch
+        stats = engine.stats()
+        return {
+            "step": step,
+            "loss": loss,
+            "grad_norm": grad_norm,
+            "skipped": skipped,
+            "tokens": self.progress.tokens,
+            "step_seconds": seconds,
+            "tokens_per_second": tokens / seconds,
+            **{f"{tier}_peak_bytes": getattr(stats, tier).peak_bytes for tier in TIERS},
+            "nvme_read_bytes": stats.nvme.read_bytes,
+            "nvme_written_bytes": stats.nvme.written_bytes,
+        }
+
+    def _log(self, record: dict[str, Any]) -> None:
+        """Evaluates if that is due, and writes the metrics. A failure of one spares the rest."""
+        ending, step = self.ending, record["step"]
+        if self.held_out and not ending.divergence:
+            with ending.noting(self._survivable):
+                record |= self.held_out.measure(self.engine, self.loss_fn)
+        with ending.noting():
+            if step == self._began_at + 1:
+                self.workdir.rewind(self._began_at)
+            self.workdir.log(record)
+            if self.group.is_first:
+                self._tensorboard.log(step, record)
+        with ending.noting():
+            if step == self._began_at + 1:
+                self.after_first_step()
+            if not math.isfinite(loss := record.get("eval_loss", 0)):
+                way = _WIDER if self._is_float16 else "Check that data, or leave out eval_data."
+                raise Error(
+                    f"The loss on {self.settings.eval_data} is {loss} at step {step}. {way}"
+                )
+
+    def _report_use(self) -> None:
+        print(describe_use(stats := self.engine.stats()))
+        if skipped := self._health.skipped:
+            taken = self.engine.step_count - self._began_at
+            print(f"{skipped} of {taken} updates were skipped, because float16 overflowed.")
+        if self.settings.trace:
+            with self.ending.noting():
+                stats.write_trace(self.workdir.trace_files[0])
+                stats.write_timeline(self.workdir.trace_files[1])
+
+    def _publish(self) -> bool:
+        """Writes the weights unless they are ruined or untrained. Returns if they are sound."""
+        is_sound = False
+        with self.ending.noting(self._survivable):
+            self._check_loss()
+            is_sound = not self._health.is_stalled
+        if not self.ending.divergence:
+            with self.ending.noting():
+                if self.progress.has_learned:
+                    self._write_weights()
+                    return is_sound
+                if self.engine.step_count >= self.settings.steps:
+                    raise Error(
+                        "The run learned nothing, because float16 overflowed in every step, so no "
+                        f"weights were written. {_WIDER} Or raise steps, for the loss scale to "
+                        "fall further."
+                    )
+        return False
+
+    def _check_loss(self) -> None:
+        """Computes a loss on the last weights, since no step has."""
+        batch = self._sound_batch
+        if batch is None:
+            batch = self.group.together(
+                cluster.TOPIC, lambda: cluster.own_rows(self.batches.take())
+            )
+        rows = len(batch) // self.settings.engine.micro_batches
+        loss = float(self.engine.apply(self.loss_fn, batch[:rows]))
+        found = f"the weights after step {self.engine.step_count} give loss {loss:.4g}"
+        if not math.isfinite(loss):
+            raise DivergedError(found)
+        if loss > 2 * (guessing := math.log(self.model.abstract.vocab_size)):
+            print_note(
+                f"warning: {found}, and guessing gives {guessing:.3g}. Is the rate too high?"
+            )
+
+    def _write_weights(self) -> None:
+        model, step = self.model, self.engine.step_count
+        trained, folder = gathered_params(self.engine), self.workdir.model_folder
+        try:
+            if self.group.is_first:
+                # If the folder exists, it is this run's own, from an earlier step.
+                export.write_folder(folder, trained, model.config, model.extra_files, replaces=True)
+            else:
+                export.join_collective_reads(trained)
+        except export.NotFiniteError as error:
+            raise DivergedError(f"{error.tensor} is not finite after step {step}") from error
+        where = f"to {folder}" if self.group.is_first else "through process 0"
+        print(f"Wrote the weights after step {step} {where}", flush=True)
+
+    @property
+    def _is_float16(self) -> bool:
+        return self.settings.engine.compute_dtype == "float16"
+
+    def _way_on(self) -> str:
+        if not self.checkpoints.steps:
+            return "There is no checkpoint to resume from."
+        return (
+            f"The newest checkpoint is of step {max(self.checkpoints.steps)}. To resume, run the "
+            f"same command with workdir={self.settings.workdir}."
+        )
+
+    def _explain_divergence(self) -> str:
+        settings, steps = self.settings, self.checkpoints.steps
+        cause = f"{self.ending.divergence}, so no weights were written."
+        if not self.progress.has_learned:
+            way = _WIDER if self._is_float16 else "Check that its weights are finite."
+            return f"{settings.model} fails before any update: {cause} {way}"
+        lower = f"Training diverged: {cause} Lower learning_rate from {settings.learning_rate}"
+        if not steps:
+            ways = [f"{lower}. There is no checkpoint for allow_changes=true to go on from."]
+        else:
+            ways = [
+                f"{lower}, and add allow_changes=true workdir={settings.workdir} to go on from "
+                f"the checkpoint of step {max(steps)}."
+            ]
+            if max(steps) > self._health.healthy_step:
+                earlier = "an earlier checkpoint" if len(steps) > 1 else "the start"
+                ways.append(
+                    f"That one may be ruined too. To go back to {earlier}, move "
+                    f"{steps[max(steps)]} away."
+                )
+        return " ".join(ways + [f"If float16 is the cause: {_WIDER}"] * self._is_float16)
