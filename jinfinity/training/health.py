@@ -32,13 +32,14 @@ class Health:
         healthy_step: The last step after which the state is known to be healthy, or -1.
         skipped: How many updates were skipped because float16 overflowed.
         is_stalled: Whether the last one was.
+        futile: How many of the last steps overflowed in a way that no loss scale mends.
     """
 
     def __init__(self, settings: Settings) -> None:
         has_norm = settings.clip_norm or settings.engine.compute_dtype == "float16"
         lag = (1 if has_norm else 2) * (2 if settings.engine.delayed_update else 1)
         self._applied: deque[int] = deque(maxlen=lag)
-        self._futile = 0
+        self.futile = 0
         self.healthy_step = -1
         self.skipped = 0
         self.is_stalled = False
@@ -52,8 +53,8 @@ class Health:
         self.skipped += skipped
         # A lower scale is the only cure for an overflow, and the loss itself is never scaled.
         is_futile = skipped and (scale == 1 or not math.isfinite(loss))
-        self._futile = self._futile + 1 if is_futile else 0
-        if self._futile == _PATIENCE:
+        self.futile = self.futile + 1 if is_futile else 0
+        if self.futile == _PATIENCE:
             raise DivergedError(
                 f"steps {step - _PATIENCE + 1} to {step} overflowed float16 in a way that no loss "
                 f"scale mends, the last with {figures}"

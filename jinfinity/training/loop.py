@@ -98,9 +98,8 @@ class Loop:
         if ending.failures:
             raise Error("\n".join(ending.failures + way_on))
         if ending.signal:
-            print_note(
-                " ".join([f"stopped by {name_of(ending.signal)} after step {step}.", *way_on])
-            )
+            cause = f"stopped by {name_of(ending.signal)} after step {step}."
+            print_note(" ".join([cause, *way_on]))
 
     def _take_steps(self) -> None:
         settings, ending, checkpoints = self.settings, self.ending, self.checkpoints
@@ -109,9 +108,8 @@ class Loop:
         with show_progress(self._began_at + 1, settings.steps) as show:
             while True:
                 began, batch = time.perf_counter(), None
-                if self.engine.step_count < settings.steps and not (
-                    ending.signal or ending.has_failed
-                ):
+                is_over = self.engine.step_count >= settings.steps
+                if not (is_over or ending.signal or ending.has_failed):
                     with ending.noting():
                         batch = cluster.own_rows(self.batches.take())
                 seconds = time.perf_counter() - began
@@ -149,9 +147,8 @@ class Loop:
         seconds += time.perf_counter() - began
         with self.ending.noting():
             self._health.observe(step, loss, grad_norm, skipped=skipped, scale=scale)
-            self.progress = self.progress._replace(
-                has_learned=self.progress.has_learned or not skipped
-            )
+            if not skipped:
+                self.progress = self.progress._replace(has_learned=True)
         if math.isfinite(loss):
             self._sound_batch = batch
         stats = engine.stats()
@@ -201,21 +198,26 @@ class Loop:
 
     def _publish(self) -> bool:
         """Writes the weights unless they are ruined or untrained. Returns if they are sound."""
-        is_sound = False
+        is_sound, is_over = False, self.engine.step_count >= self.settings.steps
         with self.ending.noting(self._survivable):
             self._check_loss()
             is_sound = not self._health.is_stalled
-        if not self.ending.divergence:
-            with self.ending.noting():
-                if self.progress.has_learned:
-                    self._write_weights()
-                    return is_sound
-                if self.engine.step_count >= self.settings.steps:
-                    raise Error(
-                        "The run learned nothing, because float16 overflowed in every step, so no "
-                        f"weights were written. {_WIDER} Or raise steps, for the loss scale to "
-                        "fall further."
-                    )
+        if self.ending.divergence:
+            return False
+        with self.ending.noting():
+            if self.progress.has_learned:
+                self._write_weights()
+            elif is_over:
+                raise Error(
+                    "The run learned nothing, because float16 overflowed in every step, so no "
+                    f"weights were written. {_WIDER} Or raise steps, for the loss scale to fall."
+                )
+            if is_over and self._health.futile:
+                raise Error(
+                    "The last step overflowed float16 in a way that no loss scale mends, so the "
+                    f"run may be diverging. Raise steps to find out. {_WIDER}"
+                )
+            return is_sound
         return False
 
     def _check_loss(self) -> None:

@@ -77,21 +77,20 @@ def _set_up(
 
     graphdef, shapes = nnx.split(model.abstract)
     parameters = sum(leaf.size for leaf in jax.tree.leaves(shapes))
+    check_disks = functools.partial(room.check_disks, settings, parameters, folder)
     workdir.check_outputs(has_trace=settings.trace)
     if group.is_first:
-        if folder is not None:
-            stack.enter_context(folders.locked(folder))
-        room.check_disks(settings, parameters, folder, has_swap=False)
+        stack.enter_context(contextlib.nullcontext() if folder is None else folders.locked(folder))
+        check_disks(has_swap=False)
     # This waits for the checks, before any process begins a long download.
     group.agree(f"to train run {workdir.run}" if run else "to train")
     is_resumed = folder is not None and bool(folders.steps(folder))
     params = model.params(settings.seed, is_resumed=is_resumed)
     if run and not is_resumed and "weights" not in run.fingerprint:
         run = dataclasses.replace(run, fingerprint=fingerprint_of(model))
-    # From here on they wait in the engine, which cannot see that one has failed before it.
+    # From here on processes wait in the engine, which cannot see that one has left before it.
+    ending.signals.is_deferred = not group.is_alone
     group.agree("to resume" if is_resumed else "to start")
-    for step in folders.incomplete_steps(folder).values() if folder is not None else ():
-        notes.append(f"{step} is not a complete checkpoint, so it is passed over.")
     print_banner(settings, model, parameters, batches, workdir.path, notes)
 
     loss_fn, optimizer = loss_of(graphdef), optimizer_of(settings)
@@ -112,7 +111,7 @@ def _set_up(
     def after_first_step() -> None:
         record()
         if group.is_first and engine.stats().nvme.peak_bytes:
-            room.check_disks(settings, parameters, folder, has_swap=True)
+            check_disks(has_swap=True)
 
     checkpoints = CheckpointManager(engine, folder, settings, ending, record)
     ending.signals.is_deferred = True
@@ -158,11 +157,14 @@ def _agree_on_run(
         number = run.number
     elif settings.allow_changes:
         raise Error("allow_changes=true needs checkpoints, but keep=0. Leave out one of the two.")
+    incomplete = folders.incomplete_steps(run.folder).values() if run else ()
+    notes = [f"{step} is not a complete checkpoint, so it is passed over." for step in incomplete]
     if number == 1 or (run and run.is_recorded()):
-        return run, [note] * bool(note)
+        return run, [note] * bool(note) + notes
     return run, [
         f"This is run {number} in this workdir{f', as {note}' if note else f'. {ALLOW_CHANGES}'}",
         f"It starts again from {settings.model}; earlier results are kept.",
+        *notes,
     ]
 
 

@@ -11,6 +11,7 @@ import pytest
 from jinfinity import Engine
 from jinfinity.cli.main import main
 from jinfinity.cli.parser import parse
+from jinfinity.training.health import DivergedError, Health
 from support.commands import altered, metrics, steps_in
 
 EXHAUSTIVE = pytest.mark.exhaustive
@@ -84,6 +85,20 @@ def test_a_run_that_skips_every_step_is_no_success(job, capsys, monkeypatch):
 
 
 @EXHAUSTIVE
+def test_a_run_that_ends_as_its_loss_overflows_is_no_success(job, capsys, monkeypatch):
+    def overflowing(engine, batch):
+        result = step(engine, batch)
+        is_last = engine.step_count == 8
+        return dataclasses.replace(result, loss=math.nan, skipped=True) if is_last else result
+
+    step = Engine.step
+    monkeypatch.setattr(Engine, "step", overflowing)
+    assert main(["train", *job, FLOAT16, "steps=8"]) == 1
+    assert "may be diverging" in capsys.readouterr().err
+    assert Path("out/model").exists()
+
+
+@EXHAUSTIVE
 def test_a_model_beyond_float16_is_told_a_type_that_works(job, micro, capsys):
     altered(micro, "large", "transformer.wpe.weight", 1e6)
     assert main(["train", *job, "model=large", FLOAT16]) == 1
@@ -97,8 +112,6 @@ def test_a_model_beyond_float16_is_told_a_type_that_works(job, micro, capsys):
 @pytest.mark.parametrize("is_delayed", [False, True])
 @pytest.mark.parametrize("clips", [False, True])
 def test_no_state_with_a_bad_gradient_is_called_healthy(clips, is_delayed):
-    from jinfinity.training.health import DivergedError, Health
-
     keys = ["model=tiny", f"clip_norm={int(clips)}", f"engine.delayed_update={is_delayed}"]
     for doomed in random.Random(0).sample(range(1, 50), 10):
         # From `doomed` on the gradient is NaN, and the loss is NaN once the weights are.
@@ -116,8 +129,6 @@ def test_no_state_with_a_bad_gradient_is_called_healthy(clips, is_delayed):
 
 @pytest.mark.quick
 def test_only_overflows_that_no_scale_mends_end_a_run():
-    from jinfinity.training.health import DivergedError, Health
-
     health = Health(parse("train", ["model=tiny", FLOAT16]))
     for step in range(1, 18):
         health.observe(step, 5.0, math.inf, skipped=True, scale=2 ** max(16 - step, 0))

@@ -77,8 +77,8 @@ def test_checkpoints_that_are_there_count_and_so_does_the_real_swap(
         ("batch_size=1000000000 micro_batch_size=1", "too long to plan"),
         ("seq_len=1000000000", "beyond the context"),
         pytest.param(
-            "batch_size=1000000 engine.device_memory=1GiB",
-            "device_memory is 1.0 GiB",
+            "batch_size=20000 engine.device_memory=16MiB",
+            "device_memory is 16",
             marks=pytest.mark.exhaustive,
         ),
     ],
