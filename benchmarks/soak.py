@@ -217,6 +217,8 @@ def broken_run(whole: Unbroken, names: list[str], rng: random.Random, made: Coun
     """Ends one run until it nears its last step or `names` is empty. Returns the faults found."""
     keys = [*whole.keys, "workdir=broken", "save_every=3", f"keep={rng.choice((1, 2))}"]
     newest = faults = 0
+    # Before its first update, a run has no weights to write.
+    first = next(step for step, _, skipped in whole.losses if not skipped)
 
     def report(what: str, problems: list[str], error: str) -> int:
         problems += whole.differences()
@@ -224,7 +226,7 @@ def broken_run(whole: Unbroken, names: list[str], rng: random.Random, made: Coun
         print(f"  {what}: {'; '.join(problems) or 'ok'}", error * bool(problems), flush=True)
         return bool(problems)
 
-    while names and (step := newest + rng.randint(1, 5)) <= STEPS - MARGIN:
+    while names and (step := max(newest + rng.randint(1, 5), first)) <= STEPS - MARGIN:
         ending = ENDINGS[name := names.pop()]
         is_early = name in SIGNALS and rng.random() < 0.2
         delay = rng.uniform(0, 1 if is_early else 0.03)

@@ -4,6 +4,7 @@ import contextlib
 import faulthandler
 import os
 import signal
+import sys
 import threading
 import time
 from collections.abc import Iterator
@@ -45,7 +46,14 @@ class Signals:
 
     @contextlib.contextmanager
     def catching(self) -> Iterator[None]:
+        def report(unraisable: "sys.UnraisableHookArgs") -> None:
+            # Raised inside JAX's callback for the garbage collector, it is lost. `first` is not.
+            if unraisable.exc_type is not KeyboardInterrupt:
+                hook(unraisable)
+
         with contextlib.ExitStack() as stack:
+            stack.callback(setattr, sys, "unraisablehook", hook := sys.unraisablehook)
+            sys.unraisablehook = report
             if threading.current_thread() is threading.main_thread():
                 for number in (signal.SIGINT, signal.SIGTERM, *_unclaimed()):
                     stack.callback(signal.signal, number, signal.signal(number, self.receive))

@@ -73,6 +73,7 @@ def test_a_weight_that_is_not_finite_is_never_published(job, micro, capsys):
     assert not Path("new").exists()
 
 
+@EXHAUSTIVE
 def test_a_run_that_skips_every_step_is_no_success(job, capsys, monkeypatch):
     step = Engine.step
     monkeypatch.setattr(Engine, "step", lambda *x: dataclasses.replace(step(*x), skipped=True))

@@ -134,7 +134,7 @@ def test_bad_data_in_the_middle_of_a_batch_saves_the_position_before_it(job, cap
     ("target", "error"),
     [
         ("training.workdir.Workdir.log", FULL),
-        ("training.datasets.HeldOut.measure", MemoryError("Out of memory")),
+        pytest.param("training.datasets.HeldOut.measure", MemoryError("Out"), marks=EXHAUSTIVE),
         pytest.param("training.tensorboard.ScalarWriter.log", FULL, marks=EXHAUSTIVE),
         pytest.param("runtime.stats.Stats.write_trace", FULL, marks=EXHAUSTIVE),
         pytest.param("checkpoint.folders.remove", FULL, marks=EXHAUSTIVE),

@@ -59,6 +59,7 @@ def test_the_disk_must_hold_all_at_once(keys, need, job, leave_free, capsys, mon
     assert refusal([*job, *keys.split()], capsys, monkeypatch) is None
 
 
+@pytest.mark.exhaustive
 def test_checkpoints_that_are_there_count_and_so_does_the_real_swap(
     job, leave_free, capsys, monkeypatch
 ):
