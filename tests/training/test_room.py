@@ -73,7 +73,7 @@ def test_checkpoints_that_are_there_count_and_so_does_the_real_swap(
 @pytest.mark.parametrize(
     ("keys", "words"),
     [
-        ("batch_size=1000000000 engine.device_memory=8GiB", "batch_size=1000000000"),
+        ("batch_size=1000000000 engine.device_memory=64MiB", "batch_size=1000000000"),
         ("engine.micro_batches=1000000000", "too long to plan"),
         ("batch_size=1000000000 micro_batch_size=1", "too long to plan"),
         ("seq_len=1000000000", "beyond the context"),
