@@ -2,7 +2,7 @@
 
 import json
 import zlib
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -72,7 +72,8 @@ class Checkpoint:
 
     def weights(self, likes: Any) -> list[StoredArray]:
         """Finds the arrays for a pytree of shapes and dtypes, wherever in the checkpoint it is."""
-        return self.take(self.root_of(likes), likes, _NOT_WEIGHTS if self.notes is None else ())
+        others = _NOT_WEIGHTS if self.notes is None else frozenset()
+        return self.take(self.root_of(likes), likes, lambda path: not others.isdisjoint(path[:1]))
 
     def root_of(self, likes: Any) -> LeafPath:
         """Finds the subtree that lacks the fewest of the keys of `likes`.
@@ -108,7 +109,9 @@ class Checkpoint:
         near = ((*root[:count], key) for count in range(len(root), -1, -1))
         return next((x for x in near if any(y[: len(x)] == x for y in self._leaves)), None)
 
-    def take(self, root: LeafPath, likes: Any, ignored: Collection[str] = ()) -> list[StoredArray]:
+    def take(
+        self, root: LeafPath, likes: Any, is_ignored: Callable[[LeafPath], bool] = lambda _: False
+    ) -> list[StoredArray]:
         """The arrays under `root`, which must have the keys, shapes and types of `likes`."""
         leaves = trees.leaves(trees.flatten(likes))
         wanted = {(*root, *trees.plain(keys)): like for keys, like in leaves.items()}
@@ -116,8 +119,8 @@ class Checkpoint:
             if address not in self._leaves:
                 raise self._mismatch(f"it has no {_name(address)}")
         for address in self._leaves:
-            is_ignored = any(key in ignored for key in address[len(root) :][:1])
-            if address[: len(root)] == root and address not in wanted and not is_ignored:
+            is_extra = address[: len(root)] == root and address not in wanted
+            if is_extra and not is_ignored(address[len(root) :]):
                 raise self._mismatch(f"it has {_name(address)}, which is not wanted here")
         arrays = self._open(list(wanted))
         for (address, like), array in zip(wanted.items(), arrays, strict=True):

@@ -6,6 +6,8 @@ import re
 import sys
 from collections.abc import Iterable, Iterator
 
+from jinfinity.core.terminal import printable
+
 
 class Error(Exception):
     """The base of every error a user can cause. The message gives the cause and the way out."""
@@ -52,4 +54,4 @@ def print_note(text: object) -> None:
     """Tells the user of a command something, without mixing it into the command's output."""
     # With standard error lost, there is nobody to tell, and no reason to stop.
     with contextlib.suppress(OSError):
-        print(f"jinfinity: {text}", file=sys.stderr)
+        print(printable(f"jinfinity: {text}", sys.stderr), file=sys.stderr)

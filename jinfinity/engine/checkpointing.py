@@ -96,9 +96,16 @@ class CheckpointItems:
         root: LeafPath | None = ("opt_state",)
         if not checkpoint.notes:
             root = checkpoint.beside(checkpoint.root_of(likes["params"]), "opt_state")
+        paths = map(trees.plain, trees.leaves(trees.flatten(likes["params"])))
+        untrained = [path for path, x in zip(paths, self._weights.trained, strict=True) if not x]
+
+        def is_idle(path: LeafPath) -> bool:
+            # An optimizer that was given a whole module has state for all of its variables.
+            return any(path[-len(end) :] == end for end in untrained)
+
         if root:
             try:
-                found |= enumerate(checkpoint.take(root, likes["opt_state"]), self._count)
+                found |= enumerate(checkpoint.take(root, likes["opt_state"], is_idle), self._count)
             except MismatchError as error:
                 if checkpoint.notes:
                     way = f"To take only its weights, restore {checkpoint.path / 'params'}."

@@ -85,7 +85,9 @@ class SwapDirectory:
             self.path.mkdir(0o700)
             with contextlib.suppress(FileNotFoundError):
                 self._lock = (self.path / _LOCK).open("wb")
-                fcntl.flock(self._lock, fcntl.LOCK_EX)
+                # Where the file system has no locks, `reclaim` cannot take this one either.
+                with contextlib.suppress(OSError):
+                    fcntl.flock(self._lock, fcntl.LOCK_EX)
                 if (self.path / _LOCK).exists():
                     return
                 self._lock.close()

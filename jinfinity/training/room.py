@@ -11,7 +11,7 @@ from flax import nnx
 from jinfinity.checkpoint import folders
 from jinfinity.config import nvme_dirs
 from jinfinity.core.errors import BudgetError, Error
-from jinfinity.core.sizes import format_size
+from jinfinity.core.sizes import format_size, format_sizes
 from jinfinity.engine.plan import plan
 from jinfinity.memory import swap
 from jinfinity.memory.budgets import budgets
@@ -35,9 +35,10 @@ def check_batch(settings: Settings, model: CausalLM, mesh: jax.sharding.Mesh) ->
         return
     budget = budgets(settings.engine, jax.local_devices()).device_memory
     if (need := batch.size * batch.dtype.itemsize // mesh.size) > budget:
+        take, has = format_sizes(need, budget)
         raise BudgetError(
             f"The tokens of batch_size={settings.batch_size} and seq_len={settings.seq_len} alone "
-            f"take {format_size(need)} on a device, but device_memory is {format_size(budget)}. "
+            f"take {take} on a device, but device_memory is {has}. "
             "Lower those keys. `jinfinity plan` tells what fits."
         )
     graphdef, shapes = nnx.split(model)
@@ -77,9 +78,10 @@ def check_disks(
             ways = [f"Free {format_size(total - free)} there", "use a larger disk"]
             if folder is not None and Path(folder) in paths:
                 ways.append(f"lower keep from {settings.keep} (a save needs room for one more)")
+            need, has = format_sizes(total, free)
             raise Error(
-                f"The run needs {format_size(total)} on the disk of {paths[0]}, which has "
-                f"{format_size(free)} free: {parts}. {', or '.join(ways)}."
+                f"The run needs {need} on the disk of {paths[0]}, which has "
+                f"{has} free: {parts}. {', or '.join(ways)}."
             )
 
 

@@ -64,3 +64,10 @@ def test_json_lines_give_the_exact_text_anywhere(is_terminal, tmp_path):
     shown = received(["generate", "model=m", f"prompts={tmp_path}/prompts"], is_terminal)
     assert list(map(json.loads, shown.split("\n")[:-1])) == [TEXT] * 2
     assert controls(shown) == (set() if is_terminal else {"\x9b", "\x7f"})
+
+
+def test_a_message_escapes_what_it_quotes_from_a_file(tmp_path):
+    (tmp_path / "ds.json").write_text(json.dumps({"bf16": {}, TEXT: 1}))
+    shown = received(["train", str(tmp_path / "ds.json")], is_terminal=True)
+    assert "\\u001b[2J" in shown
+    assert not controls(shown)

@@ -1,6 +1,7 @@
 """An NNX module as `params` trains as under `nnx.Optimizer`, and raw keys differ by micro-batch."""
 
 import functools
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -193,6 +194,17 @@ def test_changes_that_cannot_be_kept_are_not_silent():
         engine.step(batch(0))
     with ji.Engine(grows, Small(), adamw()) as engine, pytest.raises(ji.Error, match="turns rows"):
         engine.step(batch(0))
+
+
+def test_a_released_checkpoint_with_moments_for_batch_statistics_restores():
+    rngs, x = nnx.Rngs(0), np.arange(8, dtype="f").reshape(4, 2)
+    model = nnx.Sequential(nnx.Linear(2, 2, rngs=rngs), nnx.BatchNorm(2, rngs=rngs))
+    with ji.Engine(lambda model, x: (model(x) * x).mean(), model, optax.adam(0.1)) as engine:
+        assert engine.restore(Path(__file__).parents[1] / "fixtures/released/module") == 1
+        gradients = nnx.grad(lambda model: (model(x) * x).mean())(model)
+        expected = [gradient / 10 for gradient in jax.tree.leaves(gradients)]
+        assert_close(jax.tree.leaves(to_numpy(engine.opt_state[0].mu)), expected)
+        assert np.isfinite(engine.step(x).loss)
 
 
 def test_a_plan_takes_an_abstract_module(tmp_path):
