@@ -1,5 +1,6 @@
-"""The settings of JAX that the commands choose for an accelerator, before any backend starts."""
+"""The settings of JAX that the commands choose, before any backend starts."""
 
+import contextlib
 import importlib.util
 import os
 import tempfile
@@ -9,9 +10,12 @@ import jax
 
 from jinfinity.core.errors import cause_of, print_note
 from jinfinity.core.platforms import platforms
+from jinfinity.core.sizes import GiB
 from jinfinity.memory.budgets import ALLOCATOR_SHARE, FRACTION_VARIABLES
 
-_CACHING_COMMANDS = ("train", "generate", "sparsify")
+_CACHING_COMMANDS = ("train", "plan", "generate", "sparsify")
+_CACHE_BYTES = 2 * GiB
+_CPU_INFO = Path("/proc/cpuinfo")
 _DEVICE_FILES = Path("/dev")
 _NVIDIA_FILES = ("nvidia0", "nvidiactl", "dxg")
 # Each package that gives JAX an accelerator, and the device files of the drivers that it uses.
@@ -30,18 +34,29 @@ def prepare(command: str) -> None:
         if chosen == ["cuda"] and not _has_any(_NVIDIA_FILES):
             # JAX passes over CUDA without a word if there is no card.
             print_note("JAX_PLATFORMS=cuda, but no NVIDIA GPU is visible, so this runs on the CPU.")
-    if command in _CACHING_COMMANDS and _expects_accelerator():
+    if command not in _CACHING_COMMANDS:
+        return
+    if _loads_cpu_code_quietly():
+        _use_default_cache()
+        if "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS" not in os.environ:
+            jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    elif _expects_accelerator():
+        # By default JAX keeps what took a second to compile, and so not the host's small programs.
         _use_default_cache()
 
 
 def drop_default_cache() -> None:
-    """Turns off the compilation cache that `prepare` chose, for a run of several processes.
-
-    Only process 0 writes JAX's cache. Unless all share the folder, it would skip a compilation
-    after a restart, while the others wait for its share of the autotuning.
-    """
+    """Turns off the compilation cache that `prepare` chose. Call it before anything compiles."""
     if jax.config.jax_compilation_cache_dir == str(_default_cache()):  # type: ignore[attr-defined]
         jax.config.update("jax_compilation_cache_dir", os.environ.get("JAX_COMPILATION_CACHE_DIR"))
+
+
+def _loads_cpu_code_quietly() -> bool:
+    """With AVX-512, XLA logs false errors for each CPU executable that it finds in the cache.
+
+    See https://github.com/jax-ml/jax/issues/38445.
+    """
+    return not (_CPU_INFO.exists() and b"avx512" in _CPU_INFO.read_bytes())
 
 
 def _expects_accelerator() -> bool:
@@ -81,3 +96,20 @@ def _use_default_cache() -> None:
         )
     else:
         jax.config.update("jax_compilation_cache_dir", str(folder))
+        # Another command may be pruning it too.
+        with contextlib.suppress(OSError):
+            _prune(folder)
+
+
+def _prune(folder: Path) -> None:
+    """Removes the files that were used longest ago, down to the limit, and those left empty.
+
+    JAX's own limit leaves out autotuning's results, and stops all writes for good once a process
+    has been killed between the two files of an entry.
+    """
+    files = {path: path.stat() for path in folder.rglob("*") if path.is_file()}
+    total = 0
+    for path in sorted(files, key=lambda path: -max(files[path].st_atime, files[path].st_mtime)):
+        total += files[path].st_size
+        if total > _CACHE_BYTES or not files[path].st_size:
+            path.unlink()

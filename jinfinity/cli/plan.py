@@ -7,10 +7,12 @@ from flax import nnx
 from jax.sharding import AbstractMesh, Mesh
 
 import jinfinity
+from jinfinity.cli.environment import drop_default_cache
 from jinfinity.cli.settings import PlanSettings
 from jinfinity.core.errors import Error
 from jinfinity.core.sizes import format_size
 from jinfinity.distributed.sharding import DATA
+from jinfinity.planning import gpu_compiler
 from jinfinity.planning.hardware import find_hardware
 from jinfinity.training.model_init import read_architecture
 from jinfinity.training.objective import loss_of, optimizer_of
@@ -18,9 +20,12 @@ from jinfinity.training.room import batch_shape
 
 
 def run(settings: PlanSettings) -> int:
+    machine = find_hardware(settings.hardware) if settings.hardware else None
+    if machine and not gpu_compiler.obstacle(machine):
+        # JAX would write executables for the absent GPU, and then warn that it cannot load them.
+        drop_default_cache()
     _, _, abstract = read_architecture(settings)
     graphdef, shapes = nnx.split(abstract)
-    machine = find_hardware(settings.hardware) if settings.hardware else None
     count = settings.devices or (machine.nodes * machine.devices if machine else jax.device_count())
     if not machine and count > jax.device_count():
         raise Error(f"devices={count} is more than this machine has. Set hardware too.")

@@ -7,5 +7,7 @@ from jinfinity.training.trainer import train
 
 def run(settings: Settings) -> int:
     if settings.coordinator is not None:
+        # Only process 0 writes JAX's cache. Unless all share the folder, it would skip compiling
+        # after a restart, while the others wait for its share of the autotuning.
         drop_default_cache()
     return train(settings)
