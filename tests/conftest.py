@@ -1,4 +1,5 @@
 import gc
+import math
 import os
 import types
 from pathlib import Path
@@ -27,6 +28,16 @@ def pytest_collection_modifyitems(config, items):
 def _let_subprocesses_import_support():
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("PYTHONPATH", str(Path(__file__).parent), prepend=os.pathsep)
+        yield
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _keep_commands_out_of_the_users_cache(tmp_path_factory):
+    own = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        # Downloaded models would move with it.
+        patch.setenv("HF_HOME", os.environ.get("HF_HOME", str(own / "huggingface")))
         yield
 
 
@@ -59,6 +70,11 @@ def _poison_freed_buffers(monkeypatch):
 @pytest.fixture(autouse=True)
 def _print_plans_without_measuring(monkeypatch):
     monkeypatch.setattr("jinfinity.engine.plan.probe", lambda *_: typical("cpu"))
+
+
+@pytest.fixture(autouse=True)
+def _print_the_same_on_a_slow_machine(monkeypatch):
+    monkeypatch.setattr("jinfinity.cli.progress._QUIET_SECONDS", math.inf)
 
 
 @pytest.fixture(autouse=True)

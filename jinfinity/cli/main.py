@@ -78,4 +78,7 @@ def _run(arguments: Sequence[str]) -> int:
     settings = parser.parse(command, arguments[1:])
     environment.prepare(command)
     # Help and mistyped keys should not wait for Flax, grain and tokenizers to load.
-    return int(importlib.import_module(f"jinfinity.cli.{command}").run(settings))
+    from jinfinity.cli.progress import showing_compilation
+
+    with showing_compilation():
+        return int(importlib.import_module(f"jinfinity.cli.{command}").run(settings))

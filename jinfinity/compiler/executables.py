@@ -2,11 +2,13 @@
 
 import contextlib
 import functools
+import itertools
+import logging
 import os
 import threading
 import weakref
 from collections.abc import Hashable, Iterable, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any
 
 import jax
@@ -35,6 +37,12 @@ _LIBRARIES = ({"xla_gpu_enable_triton_gemm": False}, {"xla_gpu_enable_triton_gem
 _HIDING_LATENCY = "xla_gpu_enable_latency_hiding_scheduler"
 # Autotuning allocates GPU memory that no budget counts, so only one compilation may do it at once.
 _AUTOTUNING = threading.Lock()
+
+logger = logging.getLogger(__name__)
+"""Gets a debug record each second of a wait for the compiler, and one when the wait is over.
+
+Their attribute `is_waiting` tells them apart.
+"""
 
 CompilerOptions = Mapping[str, Any]
 """Options for XLA's compiler, by flag name."""
@@ -81,6 +89,7 @@ class Executable:
                 return [lowered.compile(dict(options) or None) for options in variants]
 
         self._compiled = pool.submit(compile_)
+        self._cache.backlog.add(self._compiled, self.graph)
 
     @functools.cached_property
     def outputs(self) -> Shardings:
@@ -91,6 +100,8 @@ class Executable:
         """The compiled graph, once for each variant of the options. Real devices have only one."""
         start_compiling([self])
         assert self._compiled is not None
+        if not self._compiled.done():
+            self._cache.backlog.wait_for(self._compiled)
         return self._compiled.result()
 
     @functools.cached_property
@@ -117,6 +128,32 @@ def start_compiling(executables: Iterable[Executable]) -> None:
     pool.shutdown(wait=False)
 
 
+class Backlog:
+    """The compilations that have not ended, which it logs while a caller waits for one."""
+
+    def __init__(self) -> None:
+        self._total = 0
+        self._sizes: dict[Future[Any], int] = {}
+
+    def add(self, compilation: Future[Any], graph: Graph) -> None:
+        self._total += 1
+        self._sizes[compilation] = len(graph.ops)
+        compilation.add_done_callback(self._sizes.pop)
+
+    def wait_for(self, compilation: Future[Any]) -> None:
+        try:
+            for seconds in itertools.count():
+                if sizes := list(self._sizes.values()):
+                    number = self._total - len(sizes) + 1
+                    status = f"Compiling executable {number} of {self._total}"
+                    details = f"{sizes[0]:,} operations, waited {seconds} s"
+                    logger.debug("%s (%s)", status, details, extra={"is_waiting": True})
+                if wait([compilation], timeout=1).done:
+                    return
+        finally:
+            logger.debug("The wait for the compiler is over", extra={"is_waiting": False})
+
+
 class ExecutableCache:
     """A cache that gives equal graphs the same `Executable`, for as long as that is in use.
 
@@ -133,6 +170,7 @@ class ExecutableCache:
         self.has_stand_ins = device_mesh.is_compile_only or (not will_run and platform == "cpu")
         autotunes = platform == "gpu" and not device_mesh.is_compile_only
         self.compile_lock = _AUTOTUNING if autotunes else contextlib.nullcontext()
+        self.backlog = Backlog()
         self._known = weakref.WeakValueDictionary[Hashable, Executable]()
 
     def __call__(

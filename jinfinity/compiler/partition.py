@@ -174,7 +174,7 @@ class _Cutter:
         return [stage for part in parts if part for stage in self.cut(part)]
 
     def _equal_edges(self, repeat: Repeat) -> range | None:
-        """The edges of two or more equal groups of layers, or None if `repeat` is best left whole."""
+        """The edges of two or more equal groups of layers, or None if `repeat` gives none."""
         segments = self.segments
         start, stop, period = repeat
         # Layers are taken to begin where least is live. The model's own start has nothing live.
@@ -241,7 +241,7 @@ def _boundaries(model: Windowed) -> list[int]:
 
 
 def _live_bytes(graph: Graph, lasting: Iterable[Value] = ()) -> np.ndarray:
-    """For each position, the bytes computed before it that are used at or after it, or `lasting`."""
+    """For each position, the bytes computed before it that are `lasting` or still to be used."""
     last_use = {value: index for index, op in enumerate(graph.ops) for value in op.inputs}
     last_use.update(dict.fromkeys((*graph.outputs, *lasting), len(graph.ops)))
     change = np.zeros(len(graph.ops) + 2, np.int64)
