@@ -7,8 +7,8 @@ import logging
 import os
 import threading
 import weakref
-from collections.abc import Hashable, Iterable, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -20,6 +20,7 @@ from jinfinity.compiler.cache_keys import CacheKeys
 from jinfinity.compiler.graph import Graph, Value
 from jinfinity.compiler.stand_ins import with_stand_ins
 from jinfinity.core import compat
+from jinfinity.core.interrupts import Outcome
 from jinfinity.distributed.sharding import DeviceMesh, on_mesh
 
 # Each compilation holds tens of megabytes, which come out of the allowance beside the budgets.
@@ -60,7 +61,7 @@ class Executable:
         self.graph = graph
         self.inputs, self._outputs = inputs, outputs
         self._cache = cache
-        self._compiled: Future[list[Compiled]] | None = None
+        self._compiled: Outcome[list[Compiled]] | None = None
 
     def jitted(self) -> tuple[Wrapped, list[jax.ShapeDtypeStruct]]:
         """The graph as a jitted function, and the types of its arguments."""
@@ -88,8 +89,7 @@ class Executable:
             with self._cache.compile_lock, jax.enable_x64(has_x64):
                 return [lowered.compile(dict(options) or None) for options in variants]
 
-        self._compiled = pool.submit(compile_)
-        self._cache.backlog.add(self._compiled, self.graph)
+        self._compiled = self._cache.backlog.submit(pool, compile_, len(self.graph.ops))
 
     @functools.cached_property
     def outputs(self) -> Shardings:
@@ -100,7 +100,7 @@ class Executable:
         """The compiled graph, once for each variant of the options. Real devices have only one."""
         start_compiling([self])
         assert self._compiled is not None
-        if not self._compiled.done():
+        if not self._compiled.is_done:
             self._cache.backlog.wait_for(self._compiled)
         return self._compiled.result()
 
@@ -133,14 +133,25 @@ class Backlog:
 
     def __init__(self) -> None:
         self._total = 0
-        self._sizes: dict[Future[Any], int] = {}
+        self._sizes: dict[Outcome[Any], int] = {}
 
-    def add(self, compilation: Future[Any], graph: Graph) -> None:
+    def submit(
+        self, pool: ThreadPoolExecutor, compile_: Callable[[], list[Compiled]], operations: int
+    ) -> Outcome[list[Compiled]]:
+        """Starts a compilation. People often interrupt the wait for one, so it is no `Future`."""
+        compilation = Outcome[list[Compiled]]()
+
+        def run() -> None:
+            compilation.compute(compile_)
+            del self._sizes[compilation]
+            compilation.announce()
+
         self._total += 1
-        self._sizes[compilation] = len(graph.ops)
-        compilation.add_done_callback(self._sizes.pop)
+        self._sizes[compilation] = operations
+        pool.submit(run)
+        return compilation
 
-    def wait_for(self, compilation: Future[Any]) -> None:
+    def wait_for(self, compilation: Outcome[Any]) -> None:
         try:
             for seconds in itertools.count():
                 if sizes := list(self._sizes.values()):
@@ -148,8 +159,8 @@ class Backlog:
                     status = f"Compiling executable {number} of {self._total}"
                     details = f"{sizes[0]:,} operations, waited {seconds} s"
                     logger.debug("%s (%s)", status, details, extra={"is_waiting": True})
-                if wait([compilation], timeout=1).done:
-                    return
+                with contextlib.suppress(TimeoutError):
+                    return compilation.wait(timeout=1)
         finally:
             logger.debug("The wait for the compiler is over", extra={"is_waiting": False})
 

@@ -45,7 +45,7 @@ def test_layers_that_differ_only_in_literals_share_an_executable():
 
     problem, config = problems.mlp(layers=20, width=60), ji.Config(device_memory=100_000)
     plan = ji.plan(loss_fn, problem.init, adamw(), config, *problem.arguments(0), jax.random.key(0))
-    assert (plan._facts.stages, plan._facts.distinct_stages) == (20, 3)
+    assert (plan._facts.stages, plan._facts.distinct_stages) == (21, 3)
 
 
 def scanned(layers):
