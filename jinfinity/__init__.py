@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from jinfinity.engine.stream import stream
     from jinfinity.inference.api import generate
     from jinfinity.offloading.api import offload
+    from jinfinity.ops.attention import attention
     from jinfinity.ops.losses import cross_entropy
 
 __all__ = [
@@ -23,6 +24,7 @@ __all__ = [
     "Engine",
     "Error",
     "StepResult",
+    "attention",
     "cross_entropy",
     "generate",
     "load_config",
@@ -39,6 +41,7 @@ _MODULES = {
     "Engine": "engine.engine",
     "Error": "core.errors",
     "StepResult": "engine.engine",
+    "attention": "ops.attention",
     "cross_entropy": "ops.losses",
     "generate": "inference.api",
     "load_config": "config.loading",

@@ -11,16 +11,16 @@ prompts of three tokens and of one, with room for two more, it is
 A forward pass only reads the cache. It returns the new keys and values for its caller to store.
 """
 
-import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jinfinity.models.base import Model
-
-_MASKED = -1e30
+from jinfinity.ops.attention import portable_attention
+from jinfinity.ops.blockwise import Source
+from jinfinity.ops.scores import Labels, Scoring
 
 
 def empty_cache(model: Model, batch: int, slots: int) -> list[list[np.ndarray]]:
@@ -54,28 +54,27 @@ class KVCache:
         queries: jax.Array,
         keys: jax.Array,
         values: jax.Array,
+        *,
         window: int | None = None,
-        bias: Callable[[jax.Array], jax.Array] | None = None,
+        scale: float | None = None,
+        soft_cap: float | None = None,
+        relative_bias: jax.Array | None = None,
     ) -> jax.Array:
         """Computes the next layer's causal attention over the cached tokens and the new ones.
 
-        Args:
-            window: The size of a sliding window, in tokens.
-            bias: Maps query position minus key position, `[batch, queries, keys]`, to what is
-                added to the scores, `[batch, heads, queries, keys]`.
+        The options are those of `jinfinity.attention`. The cache is read where it lies, since
+        joining it to the new tokens would copy it for every token.
         """
-        batch, length, heads, width = keys.shape
         old = next(self._layers)
         new = [keys.swapaxes(1, 2), values.swapaxes(1, 2)]
         self.updates += new
-        grouped = (queries * width**-0.5).reshape(batch, length, heads, -1, width)
-        score = functools.partial(jnp.einsum, preferred_element_type=jnp.float32)
-        scores = jnp.concatenate([score("bqhgd,bhkd->bhgqk", grouped, x[0]) for x in (old, new)], 4)
-        positions = jnp.concatenate([self._slots, self._positions], axis=1)[:, None]
-        offsets = self._positions[:, :, None] - positions
-        visible = (positions >= 0) & (offsets >= 0) & (offsets < (window or 1 << 30))
-        scores += bias(offsets).reshape(scores.shape) if bias else 0
-        weights = jax.nn.softmax(jnp.where(visible[:, None, None], scores, _MASKED))
-        parts = jnp.split(weights.astype(values.dtype), [self._slots.shape[1]], axis=-1)
-        mix = functools.partial(jnp.einsum, "bhgqk,bhkd->bqhgd")
-        return (mix(parts[0], old[1]) + mix(parts[1], new[1])).reshape(queries.shape)
+        scale = queries.shape[-1] ** -0.5 if scale is None else scale
+        scoring = Scoring(scale=scale, causal=True, window=window, soft_cap=soft_cap)
+        sources = [self._source(old, self._slots), self._source(new, self._positions)]
+        return portable_attention(scoring, queries, sources, relative_bias)
+
+    def _source(self, arrays: Sequence[jax.Array], positions: jax.Array) -> Source:
+        places = Labels(self._positions, positions)
+        # All tokens are in segment 0, and a negative position gives the id of padding.
+        segments = Labels(*(jnp.minimum(x, 0) for x in places))
+        return Source(arrays[0], arrays[1], places, segments)

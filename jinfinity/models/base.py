@@ -13,7 +13,8 @@ from flax import nnx
 from jinfinity.core.boxes import LazyArray
 
 Attend = Callable[..., jax.Array]
-"""An attention function with the arguments of `layers.causal_attention`."""
+"""`jinfinity.attention` with its mask chosen, which leaves a layer these keywords to pass:
+`window`, `scale`, `soft_cap` and `relative_bias`."""
 
 FeedForward = Callable[[int, jax.Array], jax.Array]
 """Maps a layer's index and its feed-forward network's input to that network's output."""

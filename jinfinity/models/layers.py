@@ -10,11 +10,11 @@ from flax import nnx
 
 from jinfinity.core.errors import Error
 from jinfinity.models.base import Model
+from jinfinity.ops.attention import attention
 from jinfinity.ops.losses import cross_entropy
 
-# Query blocks skip the masked half of the scores, but each one adds to the time to compile.
-_QUERY_BLOCK = 256
-_MAX_QUERY_BLOCKS = 4
+causal_attention = functools.partial(attention, causal=True)
+"""Self-attention over whole sequences, where decoding has `KVCache.attend`."""
 
 
 class CausalLM(Model):
@@ -129,42 +129,3 @@ def project(x: jax.Array, weight: jax.Array) -> jax.Array:
     """Computes `x @ weight.T` as one 2-D product, whose gradient takes XLA fewer copies."""
     rows = jax.lax.dot_general(x.reshape(-1, x.shape[-1]), weight, (((1,), (1,)), ((), ())))
     return rows.reshape(*x.shape[:-1], -1)
-
-
-def causal_attention(
-    queries: jax.Array, keys: jax.Array, values: jax.Array, window: int | None = None
-) -> jax.Array:
-    """Computes causal, grouped-query attention over arrays of `[batch, seq, heads, width]`.
-
-    One KV head is visited at a time and its scores are recomputed in the backward pass. On the
-    CPU that is faster than all heads at once, and needs a fraction of the temporaries.
-
-    Args:
-        window: The sliding window: how many tokens each query sees, its own included.
-    """
-    batch, length, heads, width = keys.shape
-    grouped = (queries * width**-0.5).reshape(batch, length, heads, -1, width)
-    by_head = grouped.transpose(2, 0, 3, 1, 4), jnp.moveaxis(keys, 2, 0), jnp.moveaxis(values, 2, 0)
-    outputs = jax.lax.map(lambda head: _attend_one_head(head, window), by_head)
-    return outputs.transpose(1, 3, 0, 2, 4).reshape(queries.shape)
-
-
-@functools.partial(jax.checkpoint, static_argnums=1)
-def _attend_one_head(head: tuple[jax.Array, jax.Array, jax.Array], window: int | None) -> jax.Array:
-    queries, keys, values = head
-    length = keys.shape[1]
-    size = max(_QUERY_BLOCK, -(-length // _MAX_QUERY_BLOCKS))
-    blocks = []
-    for start in range(0, length, size):
-        stop = min(start + size, length)
-        block, seen = queries[:, :, start:stop], keys[:, :stop]
-        scores = jnp.einsum("bgqd,bkd->bgqk", block, seen, preferred_element_type=jnp.float32)
-        visible = jnp.arange(start, stop)[:, None] >= jnp.arange(stop)[None, :]
-        if window is not None and window < stop:
-            visible &= jnp.arange(start, stop)[:, None] < jnp.arange(stop)[None, :] + window
-        scores = jnp.where(visible[None, None], scores, -jnp.inf)
-        weights = jnp.exp(scores - jax.lax.stop_gradient(scores.max(-1, keepdims=True)))
-        mixed = jnp.einsum("bgqk,bkd->bgqd", weights.astype(values.dtype), values[:, :stop])
-        # Dividing the result instead of the weights saves a pass over the scores.
-        blocks.append((mixed / weights.sum(-1, keepdims=True)).astype(values.dtype))
-    return jnp.concatenate(blocks, axis=2)

@@ -1,5 +1,8 @@
 """Cross-entropy that never holds the logits of the whole vocabulary."""
 
+import math
+from typing import NamedTuple
+
 import jax
 import jax.numpy as jnp
 
@@ -7,6 +10,11 @@ from jinfinity.core.errors import Error
 
 _Running = tuple[jax.Array, jax.Array, jax.Array]
 """The largest logit so far, the sum of exponentials relative to it, and the label's logit."""
+
+# The most logits that a device holds at once. A wide model gets more, in step with its own
+# activations, so that adding to the table's gradient stays a small part of each chunk's work.
+_LOGITS = 1 << 21
+_LOGITS_PER_FEATURE = 1 << 13
 
 
 def cross_entropy(
@@ -16,7 +24,8 @@ def cross_entropy(
 
     It equals `optax.softmax_cross_entropy_with_integer_labels(hidden @ table.T, labels)`, but
     visits the vocabulary in blocks with a running logsumexp, and recomputes each block's logits
-    in the backward pass. The engine streams `table` by the same blocks.
+    in the backward pass. The engine streams `table` by the same blocks. Many tokens meet each block
+    a chunk at a time, so the logits that it holds do not grow with their number.
 
     Args:
         hidden: Final hidden states, `[..., features]`.
@@ -48,23 +57,23 @@ def cross_entropy(
             "Pass integer labels and a block_size from 1 up."
         )
     labels = jnp.asarray(labels, jnp.int32)
+    vocabulary, features = table.shape
+    chunks = _Chunks.of(labels.shape, min(block_size, vocabulary), features)
+    tokens = (chunks.split(hidden), chunks.split(labels))
 
     @jax.checkpoint
     def visit(running: _Running, block: tuple[jax.Array, jax.Array]) -> tuple[_Running, None]:
-        peak, total, picked = running
         rows, first = block
-        logits = jnp.einsum("...d,vd->...v", hidden, rows, preferred_element_type=jnp.float32)
-        # The result does not depend on the peak, which only keeps the exponentials in range.
-        higher = jax.lax.stop_gradient(jnp.maximum(peak, logits.max(-1)))
-        total = total * jnp.exp(peak - higher) + jnp.exp(logits - higher[..., None]).sum(-1)
-        columns = jax.lax.broadcasted_iota(jnp.int32, logits.shape, labels.ndim)
-        picked += jnp.where(columns == (labels - first)[..., None], logits, 0).sum(-1)
-        return (higher, total, picked), None
+        if chunks.count == 1:
+            return _updated(running, *tokens, rows, first), None
+        # The chunks' gradients for these rows are then summed in float32.
+        wide = rows.astype(jnp.promote_types(rows.dtype, jnp.float32))
+        update = jax.checkpoint(lambda xs: _updated(*xs, wide.astype(rows.dtype), first))
+        return jax.lax.map(update, (running, *tokens)), None
 
-    vocabulary, features = table.shape
     count, rest = divmod(vocabulary, block_size)
     edge = count * block_size
-    zeros = jnp.zeros(labels.shape, jnp.float32)
+    zeros = jnp.zeros(tokens[1].shape, jnp.float32)
     running = (zeros - jnp.inf, zeros, zeros)
     if count:
         stacked = table[:edge].reshape(count, block_size, features)
@@ -72,6 +81,52 @@ def cross_entropy(
         running, _ = jax.lax.scan(visit, running, (stacked, firsts))
     if rest:
         running, _ = visit(running, (table[edge:], jnp.int32(edge)))
-    peak, total, picked = running
+    peak, total, picked = map(chunks.join, running)
     loss = jnp.where(labels < vocabulary, peak - picked + jnp.log(total), jnp.nan)
     return jnp.where(labels < 0, 0, loss)
+
+
+def _updated(
+    running: _Running, hidden: jax.Array, labels: jax.Array, rows: jax.Array, first: jax.Array
+) -> _Running:
+    """`running` after the rows of the table that begin at `first`."""
+    peak, total, picked = running
+    logits = jnp.einsum("...d,vd->...v", hidden, rows, preferred_element_type=jnp.float32)
+    # The result does not depend on the peak, which only keeps the exponentials in range.
+    higher = jax.lax.stop_gradient(jnp.maximum(peak, logits.max(-1)))
+    total = total * jnp.exp(peak - higher) + jnp.exp(logits - higher[..., None]).sum(-1)
+    columns = jax.lax.broadcasted_iota(jnp.int32, logits.shape, labels.ndim)
+    picked += jnp.where(columns == (labels - first)[..., None], logits, 0).sum(-1)
+    return higher, total, picked
+
+
+class _Chunks(NamedTuple):
+    """Deals the tokens along one axis out to chunks in turn, so that each is sharded as all are."""
+
+    count: int
+    axis: int
+    length: int
+
+    @classmethod
+    def of(cls, shape: tuple[int, ...], rows: int, features: int) -> "_Chunks":
+        mesh = jax.sharding.get_abstract_mesh()
+        devices = math.prod(n for name, n in mesh.shape.items() if name not in mesh.manual_axes)
+        most = devices * max(_LOGITS, _LOGITS_PER_FEATURE * features)
+        length = max(shape, default=1)
+        count = min(-(-math.prod(shape) * rows // most), length)
+        return cls(count, shape.index(length), length) if count > 1 else cls(1, 0, length)
+
+    def split(self, array: jax.Array) -> jax.Array:
+        """`array` with a new first axis of chunks, if there are several."""
+        if self.count == 1:
+            return array
+        widths = [(0, 0)] * array.ndim
+        widths[self.axis] = (0, -self.length % self.count)
+        shape = (*array.shape[: self.axis], -1, self.count, *array.shape[self.axis + 1 :])
+        return jnp.moveaxis(jnp.pad(array, widths).reshape(shape), self.axis + 1, 0)
+
+    def join(self, array: jax.Array) -> jax.Array:
+        if self.count == 1:
+            return array
+        merged = jax.lax.collapse(jnp.moveaxis(array, 0, self.axis + 1), self.axis, self.axis + 2)
+        return jax.lax.slice_in_dim(merged, 0, self.length, axis=self.axis)

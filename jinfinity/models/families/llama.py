@@ -157,7 +157,8 @@ class Attention(nnx.Module):
             projection(x).reshape(*x.shape[:2], -1, self.width)
             for projection in (self.q_proj, self.k_proj, self.v_proj)
         )
-        mixed = attend(_rotate(queries, rotation), _rotate(keys, rotation), values, self.window)
+        queries, keys = (_rotate(x, rotation) for x in (queries, keys))
+        mixed = attend(queries, keys, values, window=self.window)
         return self.o_proj(mixed.reshape(*x.shape[:2], -1))
 
 

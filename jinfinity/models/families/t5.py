@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,10 +13,17 @@ from flax import nnx
 
 from jinfinity.models.base import Attend, DecodeContext, FFNWeights, Model, ModelConfig
 from jinfinity.models.hf.config import HFConfig
-from jinfinity.models.layers import Embedding, Linear, RMSNorm, project, without_padding
+from jinfinity.models.layers import (
+    Embedding,
+    Linear,
+    RMSNorm,
+    causal_attention,
+    project,
+    without_padding,
+)
+from jinfinity.ops.attention import attention
 
 _STD = 0.05
-_MASKED = -1e30
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -69,9 +76,9 @@ class Attention(nnx.Module):
         return keys, values
 
     def __call__(self, x: jax.Array, attend: Attend, kv: Sequence[jax.Array] = ()) -> jax.Array:
-        # T5 does not scale its scores, so this undoes what `attend` does.
-        queries = self.q(x).reshape(*x.shape[:2], -1, self.width) * self.width**0.5
-        return self.o(attend(queries, *(kv or self.keys_values(x))).reshape(*x.shape[:2], -1))
+        queries = self.q(x).reshape(*x.shape[:2], -1, self.width)
+        mixed = attend(queries, *(kv or self.keys_values(x)), scale=1.0)
+        return self.o(mixed.reshape(*x.shape[:2], -1))
 
 
 class MLP(nnx.Module):
@@ -113,22 +120,21 @@ class Stack(nnx.Module):
         self.block = nnx.List([Block(config, is_decoder, i == 0, rngs) for i in range(layers)])
         self.final_layer_norm = RMSNorm(config.features, config.norm_eps)
 
-    def position_bias(self) -> Callable[[jax.Array], jax.Array]:
-        """Returns a map from query minus key position, `[b, q, k]`, to `[b, heads, q, k]`."""
+    def position_bias(self) -> jax.Array:
+        """Returns each head's bias for each query position minus key position."""
         far = self.config.max_distance
         buckets = _buckets(self.config, np.arange(-far, far + 1), self.is_decoder)
-        table = self.block[0].layer[0].SelfAttention.relative_attention_bias(buckets)
-        return lambda offsets: jnp.moveaxis(table[jnp.clip(offsets, -far, far) + far], -1, 1)
+        return self.block[0].layer[0].SelfAttention.relative_attention_bias(buckets).T
 
     def __call__(self, x: jax.Array, context: DecodeContext) -> jax.Array:
-        attend = functools.partial(context.attend, bias=self.position_bias())
+        attend = functools.partial(context.attend, relative_bias=self.position_bias())
         feed_forward = context.feed_forward
         for index, block in enumerate(self.block):
             first, *middle, last = block.layer
             x = x + first.SelfAttention(first.layer_norm(x), attend)
             for part in middle:
                 kv, key_mask = context.encoded
-                cross_attend = functools.partial(_attention, key_mask=key_mask)
+                cross_attend = _attend_to(key_mask, x.shape[1])
                 x = x + part.EncDecAttention(part.layer_norm(x), cross_attend, kv[index])
             normed = last.layer_norm(x)
             x = x + (feed_forward(index, normed) if feed_forward else last.DenseReluDense(normed))
@@ -154,7 +160,7 @@ class T5(Model):
     def __call__(self, source: jax.Array, target: jax.Array) -> jax.Array:
         """Returns next-token logits for `target`, which begins with the start token."""
         encoded = self.encode(self.shared(source), jnp.ones(source.shape, bool))
-        context = DecodeContext(_attention, encoded)
+        context = DecodeContext(causal_attention, encoded)
         embedded = self.shared(without_padding(target, self.vocab_size))
         return project(self.decode(embedded, context), self.head())
 
@@ -163,7 +169,7 @@ class T5(Model):
 
     def encode(self, embedded: jax.Array, key_mask: jax.Array) -> Any:
         """Returns each decoder layer's cross-attention keys and values, and their mask."""
-        attend = functools.partial(_attention, key_mask=key_mask)
+        attend = _attend_to(key_mask, embedded.shape[1])
         x = self.encoder(embedded.astype(self.head().dtype), DecodeContext(attend))
         layers = (block.layer[1].EncDecAttention for block in self.decoder.block)
         return [layer.keys_values(x) for layer in layers], key_mask
@@ -179,20 +185,10 @@ class T5(Model):
         return [(x.wi.weight.get_value(), x.wo.weight.get_value()) for x in layers]
 
 
-def _attention(
-    queries: jax.Array,
-    keys: jax.Array,
-    values: jax.Array,
-    key_mask: jax.Array | None = None,
-    bias: Callable[[jax.Array], jax.Array] | None = None,
-) -> jax.Array:
-    """Computes attention over the keys that `key_mask` allows, or causally if there is none."""
-    scaled = queries * queries.shape[-1] ** -0.5
-    scores = jnp.einsum("bqhd,bkhd->bhqk", scaled, keys, preferred_element_type=jnp.float32)
-    offsets = (jnp.arange(queries.shape[1])[:, None] - jnp.arange(keys.shape[1])[None])[None]
-    visible = (offsets >= 0)[None] if key_mask is None else key_mask[:, None, None]
-    weights = jax.nn.softmax(jnp.where(visible, scores + (bias(offsets) if bias else 0), _MASKED))
-    return jnp.einsum("bhqk,bkhd->bqhd", weights.astype(values.dtype), values)
+def _attend_to(key_mask: jax.Array, length: int) -> Attend:
+    """Attention of `length` queries to all the keys that `key_mask` allows."""
+    segment_ids = (jnp.zeros((1, length), jnp.int32), jnp.where(key_mask, 0, -1))
+    return functools.partial(attention, segment_ids=segment_ids)
 
 
 def _buckets(config: T5Config, offsets: np.ndarray, is_causal: bool) -> np.ndarray:
