@@ -22,7 +22,7 @@ from jinfinity.core.platforms import check_cpu_backend
 from jinfinity.distributed.sharding import on_mesh
 from jinfinity.engine import modules, packing
 from jinfinity.engine.arguments import marked
-from jinfinity.engine.base import StreamedModel
+from jinfinity.engine.base import PlannedCall, StreamedModel
 from jinfinity.engine.batches import MicroBatches, on_callers_mesh
 from jinfinity.engine.checkpointing import CheckpointItems
 from jinfinity.engine.optimizer import ExtraArgs, TracedOptimizer
@@ -156,16 +156,16 @@ class Engine:
             # Plans made for `apply` so far are on a layout without optimizer state.
             model.calls.clear()
 
-        def request() -> TracedCall:
+        def plan() -> tuple[TracedCall, PlannedCall]:
             traced = step_request(self._loss, self._weights, batches, model.variables)
             held = self._state.plan if arrays.updater else None
             wanted = dataclasses.replace(
                 traced.request, layout=held.work.layout.own if held else None
             )
-            return dataclasses.replace(traced, request=wanted)
+            return traced, model.fit(wanted, training)
 
-        call = model.planned((batches.first.signature, training), request, training)
-        inputs = model.inputs_of(call, batches.inputs(model.variables_of(call), call.traced.keys))
+        traced, call = model.cached((batches.first.signature, training), plan)
+        inputs = model.inputs_of(call, batches.inputs(model.variables_of(traced), traced.keys))
         streamed = [leaf.source() for leaf in batches.first.streamed]
 
         def run() -> tuple[list[jax.Array], Updater]:
@@ -179,11 +179,11 @@ class Engine:
             self._steps += 1
             arrays.outdate()
             self._trees.forget()
-            return self._keep_variables(call.traced, batches, batches.join(results)), updater
+            return self._keep_variables(traced, batches, batches.join(results)), updater
 
         with jax.profiler.StepTraceAnnotation("step", step_num=self._steps + 1):
             results, updater = self._state.shield.run(run)
-        loss, aux = call.traced.tree.unflatten(on_callers_mesh(results, model.device_mesh))
+        loss, aux = traced.tree.unflatten(on_callers_mesh(results, model.device_mesh))
         norm = updater.gradient_norm
         return StepResult(loss, aux, None if norm is None else jnp.asarray(norm), updater.skipped)
 
