@@ -7,11 +7,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
+from jax.typing import DTypeLike
 
 from jinfinity.core.errors import Error
 from jinfinity.models.base import Model
 from jinfinity.ops.attention import attention
+from jinfinity.ops.fused import kernel_name
+from jinfinity.ops.kernels import Call
 from jinfinity.ops.losses import cross_entropy
+from jinfinity.ops.scores import Scoring
 
 causal_attention = functools.partial(attention, causal=True)
 """Self-attention over whole sequences, where decoding has `KVCache.attend`."""
@@ -41,6 +45,13 @@ class CausalLM(Model):
         total = cross_entropy(hidden, self.head(), labels).sum()
         count = (labels >= 0).sum(dtype=total.dtype)
         return jnp.where(count > 0, total / jnp.maximum(count, 1), jnp.nan)
+
+    def attention_kernel(self, length: int, dtype: DTypeLike) -> str:
+        """Returns the name of the kernel that attention uses here in training."""
+        config = self.config
+        scoring = Scoring(scale=config.head_width**-0.5, causal=True)
+        is_grouped = config.heads > config.kv_heads
+        return kernel_name(Call(scoring, length, config.head_width, jnp.dtype(dtype), is_grouped))
 
     def _check_tokens(self, tokens: jax.Array, targets: int) -> None:
         if tokens.ndim != 2 or not jnp.issubdtype(tokens.dtype, jnp.integer):

@@ -12,7 +12,7 @@ _LLAMA = {"model_type": "llama", "architectures": ["LlamaForCausalLM"]}
 _LLAMA_3 = {
     **_LLAMA,
     "num_key_value_heads": 8,
-    "max_position_embeddings": 8192,
+    "max_position_embeddings": 131_072,
     "rope_theta": 500_000,
     **_COMMON,
     "vocab_size": 128_256,

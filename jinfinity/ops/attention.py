@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jinfinity.core.errors import Error
 from jinfinity.ops import target
 from jinfinity.ops.blockwise import Source, blockwise_attention
+from jinfinity.ops.fused import fused_attention
 from jinfinity.ops.scores import Labels, Scoring
 
 _PerToken = jax.Array | tuple[jax.Array, jax.Array]
@@ -74,6 +75,12 @@ def attention(
         window=None if window is None else int(window),
         soft_cap=None if soft_cap is None else float(soft_cap),
     )
+    is_plain = places is None and relative_bias is None and not isinstance(segment_ids, tuple)
+    if is_plain and queries.shape[1::2] == values.shape[1::2] and queries.shape[1] > 1:
+        ids = None if segments is None else segments.keys
+        mixed = fused_attention(scoring, queries, keys, values, ids)
+        if mixed is not None:
+            return mixed
     source = Source(keys.swapaxes(1, 2), values.swapaxes(1, 2), places, segments)
     return portable_attention(scoring, queries, [source], relative_bias)
 
@@ -82,12 +89,12 @@ def portable_attention(
     scoring: Scoring, queries: jax.Array, sources: Sequence[Source], bias: jax.Array | None = None
 ) -> jax.Array:
     """Attention to keys that lie in several arrays, such as a KV cache and the new tokens."""
-    return blockwise_attention(scoring, block_side(), queries, sources, bias)
+    return blockwise_attention(scoring, _block_side(queries), queries, sources, bias)
 
 
-def block_side() -> int:
+def _block_side(queries: jax.Array) -> int:
     """The side of a block of scores: it fits a CPU's cache, or outlasts a kernel's launch."""
-    return 128 if target.current().platform == "cpu" else 512
+    return 128 if target.current(queries).platform == "cpu" else 512
 
 
 def _check_arrays(

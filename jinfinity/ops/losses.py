@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from jinfinity.core.errors import Error
+from jinfinity.ops.target import mesh_of
 
 _Running = tuple[jax.Array, jax.Array, jax.Array]
 """The largest logit so far, the sum of exponentials relative to it, and the label's logit."""
@@ -58,7 +59,7 @@ def cross_entropy(
         )
     labels = jnp.asarray(labels, jnp.int32)
     vocabulary, features = table.shape
-    chunks = _Chunks.of(labels.shape, min(block_size, vocabulary), features)
+    chunks = _Chunks.of(hidden, min(block_size, vocabulary))
     tokens = (chunks.split(hidden), chunks.split(labels))
 
     @jax.checkpoint
@@ -108,8 +109,9 @@ class _Chunks(NamedTuple):
     length: int
 
     @classmethod
-    def of(cls, shape: tuple[int, ...], rows: int, features: int) -> "_Chunks":
-        mesh = jax.sharding.get_abstract_mesh()
+    def of(cls, hidden: jax.Array, rows: int) -> "_Chunks":
+        *shape, features = hidden.shape
+        mesh = mesh_of(hidden)
         devices = math.prod(n for name, n in mesh.shape.items() if name not in mesh.manual_axes)
         most = devices * max(_LOGITS, _LOGITS_PER_FEATURE * features)
         length = max(shape, default=1)

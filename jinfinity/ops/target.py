@@ -4,6 +4,7 @@ import contextlib
 from typing import NamedTuple
 
 import jax
+from jax.sharding import AbstractMesh
 
 
 class Target(NamedTuple):
@@ -29,10 +30,21 @@ def assuming(target: Target) -> contextlib.AbstractContextManager[None]:
     return _ASSUMED(target)
 
 
-def current() -> Target:
+def mesh_of(array: jax.Array | None) -> AbstractMesh:
+    """The mesh that is set, or else the one that `array` lies on. It may be empty."""
+    mesh = jax.sharding.get_abstract_mesh()
+    return jax.typeof(array).sharding.mesh if mesh.empty and array is not None else mesh
+
+
+def current(array: jax.Array | None = None) -> Target:
+    """Where an operation on `array` will run, as far as a trace can tell."""
     if _ASSUMED.value is not None:
         return _ASSUMED.value
-    device = jax.local_devices()[0]
+    device = jax.config.jax_default_device or jax.local_devices()[0]  # type: ignore[attr-defined]
+    if isinstance(device, str):
+        device = jax.local_devices(backend=device)[0]
+    if (kind := mesh_of(array).abstract_device) and kind.device_kind == "cpu":
+        return Target("cpu", is_here=True)
     # AMD's GPUs give the name of their architecture.
     parts = str(getattr(device, "compute_capability", "")).split(".")
     return Target(device.platform, tuple(int(x) for x in parts if x.isdigit()), is_here=True)

@@ -46,6 +46,7 @@ class Facts:
             none, weights are updated during the backward pass.
         kernels: For each way to run the optimizer, such as "native AdamW", the names of the leaves
             that it updates. A leaf that spans tiers may be listed under two.
+        attention: The kernels that `jinfinity.attention` chose, such as "cuDNN" or "portable".
     """
 
     memory: dict[str, dict[Tier, int]]
@@ -62,6 +63,7 @@ class Facts:
     traffic: Traffic
     checkpoint_bytes: int
     kernels: dict[str, list[str]]
+    attention: list[str]
     predict: Callable[[], Prediction] = field(repr=False, compare=False)
 
     @functools.cached_property

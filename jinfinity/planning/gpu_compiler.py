@@ -6,13 +6,14 @@ that can be compiled for, but that hold no arrays and run nothing.
 
 import contextlib
 import importlib.util
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 import jax
 
 from jinfinity.core import compat
 from jinfinity.core.sizes import GiB, KiB, MiB
+from jinfinity.ops import target
 from jinfinity.planning.hardware import Hardware
 
 # Each plugin, and a version of CUDA for which it generates code.
@@ -76,12 +77,18 @@ def obstacle(machine: Hardware) -> str | None:
     return None
 
 
-def tracing_for(machine: Hardware) -> contextlib.AbstractContextManager[None]:
-    """Lets a loss call the attention kernels of this machine's GPUs. It needs no plugin."""
-    if machine.platform != "gpu":
-        return contextlib.nullcontext()
-    # A GPU that is not listed gets no more than the oldest that is.
-    return compat.assuming_cuda(_GPUS.get(machine.gpu_model or "", _GPUS["A100"]).capability)
+@contextlib.contextmanager
+def tracing_for(machine: Hardware) -> Iterator[None]:
+    """Lets a loss choose and call the attention kernels of this machine. It needs no plugin."""
+    with contextlib.ExitStack() as stack:
+        capability: tuple[int, ...] = ()
+        if machine.platform == "gpu":
+            # A GPU that is not listed gets no more than the oldest that is.
+            listed = _GPUS.get(machine.gpu_model or "", _GPUS["A100"]).capability
+            stack.enter_context(compat.assuming_cuda(listed))
+            capability = (7, 0) if machine.gpu_model == "V100" else listed
+        stack.enter_context(target.assuming(target.Target(machine.platform, capability)))
+        yield
 
 
 def devices(model: str, nodes: int, on_a_node: int) -> list[jax.Device]:

@@ -34,6 +34,8 @@ def _step_lines(facts: Facts) -> Iterator[str]:
     )
     if facts.temporaries:
         yield _wrapped(f"temporaries: {facts.temporaries}")
+    if facts.attention:
+        yield f"attention: {' and '.join(facts.attention)}"
     when = "ahead of the next forward" if facts.reduction_passes else "during backward"
     when = "during the next step" if facts.is_delayed else when
     if facts.reduction_passes > 1:

@@ -2,11 +2,14 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
+from jinfinity.compiler.graph import Op, from_jaxpr
 from jinfinity.config import TIERS, Tier
+from jinfinity.core import compat
 from jinfinity.memory.budgets import Budgets
+from jinfinity.ops.fused import kernel_names
 from jinfinity.planning.facts import Facts, Prediction
 from jinfinity.planning.hardware import Hardware
 from jinfinity.planning.placement import ExecutionPlan
@@ -114,6 +117,7 @@ def report(
         traffic=traffic(plan.steady),
         checkpoint_bytes=sum(x.size(x.sharded.shape) for slot in saved for x in slot.entries),
         kernels=_kernels(plan, names),
+        attention=_attention(op for stage in work.program.stages for op in stage.ops),
         predict=lambda: _predict(plan, batch_size, hardware()),
     )
     device, host, nvme = facts.memory["total"].values()
@@ -148,6 +152,20 @@ def _kernels(plan: ExecutionPlan, names: Sequence[str]) -> dict[str, list[str]]:
             kernel = f"XLA on the host, {'whole' if update.whole_for else 'in chunks'}"
         leaves[kernel].add(window.leaf)
     return {kernel: [names[leaf] for leaf in sorted(found)] for kernel, found in leaves.items()}
+
+
+def _attention(ops: Iterable[Op]) -> list[str]:
+    """The attention kernels that `ops` come from or hold, found by the names of their calls."""
+    names = kernel_names()
+    found: set[str] = set()
+    bodies = {}
+    for op in ops:
+        calls = (call.params.get("name") for call in op.callers)
+        if name := next((names[call] for call in calls if call in names), None):
+            found.add(name)
+        elif not op.is_kernel:
+            bodies.update({id(body): body for body in compat.bodies(op.params)})
+    return sorted(found.union(*(_attention(from_jaxpr(body).ops) for body in bodies.values())))
 
 
 def _predict(plan: ExecutionPlan, batch_size: int, hardware: Hardware) -> Prediction:

@@ -45,3 +45,35 @@ def test_the_logits_never_exist_whole():
 def test_a_head_that_is_not_transposed_is_refused():
     with pytest.raises(ji.Error, match="transpose"):
         ji.cross_entropy(jnp.ones((3, 8)), jnp.ones((8, 10)), jnp.zeros(3, int))
+
+
+@pytest.mark.parametrize("shape", [(2, 1301), pytest.param((2503,), marks=pytest.mark.exhaustive)])
+def test_many_tokens_in_chunks_equal_optax_and_stay_sharded(shape):
+    hidden, table, labels = features(0, (*shape, 4)), features(1, (2100, 4)), tokens(0, shape, 2100)
+
+    def plain(hidden, table, labels):
+        return optax.softmax_cross_entropy_with_integer_labels(hidden @ table.T, labels)
+
+    def with_gradients(fn):
+        def weighted(hidden, table):
+            losses = fn(hidden, table, labels)
+            return (losses * jnp.cos(labels)).mean(), losses
+
+        return jax.jit(jax.grad(weighted, (0, 1), has_aux=True))
+
+    expected = with_gradients(plain)(hidden, table)
+    if len(shape) > 1:
+        mesh = jax.sharding.Mesh(jax.devices()[:2], ("data",))
+        hidden = jax.device_put(hidden, jax.NamedSharding(mesh, jax.P("data")))
+    compiled = with_gradients(ji.cross_entropy).lower(hidden, table).compile()
+    assert "all-gather" not in compiled.as_text()
+    assert_close(compiled(hidden, table), expected)
+
+
+def test_the_logits_do_not_grow_with_the_tokens():
+    shapes = [jax.ShapeDtypeStruct(shape, np.float32) for shape in ((1, 16384, 64), (49152, 64))]
+    labels = np.zeros((1, 16384), np.int32)
+    gradient = jax.grad(lambda *xs: ji.cross_entropy(*xs, labels).sum(), (0, 1))
+    memory = jax.jit(gradient).lower(*shapes).compile().memory_analysis()
+    # One block's logits for all of the tokens would take 128 MiB.
+    assert memory.temp_size_in_bytes < 48 * 2**20
