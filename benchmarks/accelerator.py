@@ -1,8 +1,9 @@
 """Checks and measures the engine on this machine's GPU, in under 8 minutes and with no network.
 
 In turn: parity with plain JAX at default precision; a Llama's step with its state on the host, with
-both budgets, the overlap and the plan's prediction; raw transfers beside a busy device; the same
-step in resident JAX and in PyTorch's FSDP2 with CPU offload; and a Llama too large for the card.
+both budgets, the overlap and the plan's prediction; raw transfers beside a busy device; fused
+attention against the portable form; the Llama's step in resident JAX and in PyTorch's FSDP2 with
+CPU offload; and a Llama too large for the card.
 
 Each part runs in a process of its own under a time limit, so a crash or a hang loses only that
 part. Each result is printed and added to --out as it comes. On the CPU backend all runs in a small
@@ -50,6 +51,7 @@ PARTS = {
     "parity": Part("accelerator_jax.parity", 110),
     "engine": Part("accelerator_jax.engine", 190),
     "transfers": Part("accelerator_jax.transfers", 50),
+    "attention": Part("accelerator_attention.compare", 60),
     "resident": Part("accelerator_jax.resident", 100, is_baseline=True),
     "fsdp2": Part("accelerator_torch.fsdp2", 110, is_baseline=True),
     "mesh": Part("accelerator_jax.parity", 110),

@@ -96,6 +96,7 @@ def plan_runs(
         "parity": {"shape": checked, "devices": 1, "folder": folder},
         "engine": engine(shape),
         "transfers": {"nbytes": (8 if is_small else 256) * MiB, "width": 256 if is_small else 4096},
+        "attention": {"length": 256 if is_small else 8192, "heads": 4 if is_small else 32},
         "resident": {"shape": shape},
         "fsdp2": {"shape": shape, "is_small": is_small, "folder": folder},
         "large": engine(large, nvme_dir=nvme_dir),

@@ -1,6 +1,7 @@
 """`jinfinity plan`: predicts what `jinfinity train` would do with the same keys, and how fast."""
 
 import dataclasses
+from collections.abc import Callable
 
 import jax
 from flax import nnx
@@ -11,14 +12,21 @@ from jinfinity.cli.settings import PlanSettings
 from jinfinity.core.errors import Error
 from jinfinity.core.sizes import format_size
 from jinfinity.distributed.sharding import DATA
+from jinfinity.models.layers import CausalLM
 from jinfinity.planning.hardware import find_hardware
 from jinfinity.training.model_init import read_architecture
 from jinfinity.training.objective import loss_of, optimizer_of
 from jinfinity.training.room import batch_shape
 
+# Tracing a model computes its rotary tables, which at this length take a GiB.
+_LONGEST = 1 << 21
+
 
 def run(settings: PlanSettings) -> int:
     _, _, abstract = read_architecture(settings)
+    context = abstract.context_length
+    if settings.seq_len > context:
+        abstract = _with_context(abstract, settings.seq_len)
     graphdef, shapes = nnx.split(abstract)
     machine = find_hardware(settings.hardware) if settings.hardware else None
     count = settings.devices or (machine.nodes * machine.devices if machine else jax.device_count())
@@ -46,4 +54,18 @@ def run(settings: PlanSettings) -> int:
             f"room for checkpoints: {format_size(room)}, for keep={settings.keep} and the one "
             "that is being written"
         )
+    if settings.seq_len > context:
+        print(
+            f"note: seq_len={settings.seq_len} is beyond the model's context of {context}, so "
+            "train would refuse it. This plan is for the same model with a longer context."
+        )
     return 0
+
+
+def _with_context(abstract: CausalLM, length: int) -> CausalLM:
+    if length > _LONGEST:
+        most = max(_LONGEST, abstract.context_length)
+        raise Error(f"seq_len={length} is too long to plan. Set seq_len to {most} or less.")
+    config = dataclasses.replace(abstract.config, context_length=length)
+    family: Callable[..., CausalLM] = type(abstract)
+    return nnx.eval_shape(lambda: family(config, rngs=nnx.Rngs(0)))

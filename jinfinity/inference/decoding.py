@@ -20,6 +20,7 @@ from jinfinity.inference.kv_cache import KVCache, empty_cache
 from jinfinity.memory.budgets import Budgets, budgets
 from jinfinity.models.base import DecodeContext, FeedForward, Model
 from jinfinity.models.layers import project
+from jinfinity.ops.attention import block_side
 
 # What a token takes on the device as it passes through a layer, in multiples of its embedding.
 _ACTIVATIONS = 24
@@ -64,8 +65,10 @@ class Decoder:
             return project(hidden[:, -1:], model.head())[:, 0], cache.updates
 
         longest = max(map(len, prompts))
-        token_bytes = _prefill_bytes(model, len(prompts), longest + max_appends)
-        chunks = -(-longest // max(limits.device_memory // 3 // token_bytes, 1))
+        most = _prefill_length(
+            model, len(prompts), longest + max_appends, limits.device_memory // 3
+        )
+        chunks = -(-longest // most)
         tokens, positions = _pad_left(prompts, chunks * -(-longest // chunks))
         self._slots = np.full((len(prompts), tokens.shape[1] + max_appends), -1, np.int32)
         self._filled = 0
@@ -103,15 +106,18 @@ def reserve_host_memory(config: Config, limits: Budgets, nbytes: int) -> Config:
     return dataclasses.replace(config, host_memory=max(limits.host_memory - nbytes, 1))
 
 
-def _prefill_bytes(model: Model, batch: int, slots: int) -> int:
-    """Estimates the device memory that each position of a prefill chunk takes."""
+def _prefill_length(model: Model, batch: int, slots: int, nbytes: int) -> int:
+    """Estimates how many positions a prefill chunk can have in `nbytes` of device memory."""
     token = np.zeros((batch, 1), np.int32)
     activations = _ACTIVATIONS * jax.tree.leaves(model.embed(token, token))[0].nbytes
     heads = model.config.heads
     # A chunk's keys and values are results, so those of all layers are on the device at once.
     qkv = sum(4 * batch * (heads + 2 * kv_heads) * width for kv_heads, width in model.kv_shapes())
-    scores = 16 * batch * heads * slots
-    return activations + qkv + scores
+    score = 16 * batch * heads
+    # Attention holds the chunk's scores for every slot, or one block of them if that is less.
+    with_all = nbytes // (activations + qkv + score * slots)
+    with_block = (nbytes - score * block_side() ** 2) // (activations + qkv)
+    return max(with_all, with_block, 1)
 
 
 def _pad_left(prompts: Sequence[Sequence[int]], length: int) -> tuple[np.ndarray, np.ndarray]:

@@ -89,10 +89,10 @@ def portable_attention(
     scoring: Scoring, queries: jax.Array, sources: Sequence[Source], bias: jax.Array | None = None
 ) -> jax.Array:
     """Attention to keys that lie in several arrays, such as a KV cache and the new tokens."""
-    return blockwise_attention(scoring, _block_side(queries), queries, sources, bias)
+    return blockwise_attention(scoring, block_side(queries), queries, sources, bias)
 
 
-def _block_side(queries: jax.Array) -> int:
+def block_side(queries: jax.Array | None = None) -> int:
     """The side of a block of scores: it fits a CPU's cache, or outlasts a kernel's launch."""
     return 128 if target.current(queries).platform == "cpu" else 512
 

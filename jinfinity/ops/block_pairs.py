@@ -145,7 +145,7 @@ def _live_pairs(
     def ranges(labels: Labels) -> list[jax.Array]:
         ends = []
         for array, size, new_axis in zip(labels, sizes, (2, 1), strict=True):
-            padded = jnp.pad(array, ((0, 0), (0, -array.shape[1] % size)), mode="edge")
+            padded = jnp.hstack([array, jnp.repeat(array[:, -1:], -array.shape[1] % size, 1)])
             blocks = jnp.expand_dims(padded.reshape(len(array), -1, size), new_axis)
             # Padding must not widen the range of the segments beside it.
             counts = blocks >= 0 if labels is segments else None

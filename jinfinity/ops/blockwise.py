@@ -55,8 +55,10 @@ def blockwise_attention(
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def _attend(*args: Any) -> jax.Array:
-    return _forward(*args)[0]
+def _attend(
+    scoring: Scoring, side: int, queries: jax.Array, sources: list[Source], bias: jax.Array | None
+) -> jax.Array:
+    return _forward(scoring, side, queries, sources, bias)[0]
 
 
 def _forward(

@@ -131,14 +131,14 @@ def _fault(kernel: Kernel, sample: Call) -> str:
     # A new thread is outside the caller's trace and mesh, so there the arrays are real.
     with ThreadPoolExecutor(1) as pool:
         try:
-            errors = pool.submit(relative_errors, kernel, sample).result()
+            errors = pool.submit(_relative_errors, kernel, sample).result()
         except Exception as error:
             return _cannot_run(error)
     wrong = (f"its {name} is off by {x:.0%}" for name, x in errors.items() if not x <= _TOLERANCE)
     return next(wrong, "")
 
 
-def relative_errors(kernel: Kernel, call: Call) -> dict[str, float]:
+def _relative_errors(kernel: Kernel, call: Call) -> dict[str, float]:
     """How far a kernel's result and gradients are from the portable form's in float32."""
     rng = np.random.default_rng(0)
     heads = 4 if call.is_grouped else 2

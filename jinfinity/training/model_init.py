@@ -54,16 +54,16 @@ def read_architecture(settings: Settings) -> tuple[hub.ModelSource | None, HFCon
             f"{name} has an encoder, and this command trains next-token models. Choose one of "
             "those, or train it with jinfinity.Engine."
         )
-    if settings.seq_len > abstract_model.context_length:
-        raise Error(
-            f"seq_len={settings.seq_len} is beyond the context of {name}. "
-            f"Set seq_len to {abstract_model.context_length} or less."
-        )
     return source, config, abstract_model
 
 
 def find_initial_model(settings: Settings) -> InitialModel:
     source, config, abstract = read_architecture(settings)
+    if settings.seq_len > abstract.context_length:
+        raise Error(
+            f"seq_len={settings.seq_len} is beyond the context of {settings.model}. "
+            f"Set seq_len to {abstract.context_length} or less."
+        )
     if source is None:
         return InitialModel(config, abstract, presets.byte_tokenizer(), None)
     if source.find(export.TOKENIZER_FILE) is None:

@@ -52,9 +52,9 @@ def print_banner(
     among = f" in {processes} processes" if processes > 1 else ""
     print(f"Devices  {len(devices)} x {devices[0].device_kind}{among}")
     dtype = settings.engine.compute_dtype
-    precision = f"{dtype}, with float32 master weights" if dtype else "float32"
+    print(f"Compute  {f'{dtype}, with float32 master weights' if dtype else 'float32'}")
     attention = model.abstract.attention_kernel(settings.seq_len, dtype or "float32")
-    print(f"Compute  {precision}; {attention} attention")
+    print(f"Kernel   {attention} attention")
     print(f"Metrics  {workdir / METRICS_FILE}")
     if tokens <= settings.seq_len:
         print("Note     The text is shorter than one sequence, and repeats to fill it.")

@@ -32,6 +32,7 @@ def test_all_options_together_match_the_formula_at_an_odd_length():
     assert_matches([*inputs(301), BIAS], causal=True, **options)
 
 
+@pytest.mark.exhaustive
 def test_drafted_tokens_see_a_cache_with_holes_and_a_row_with_no_key_gives_zeros():
     slots = np.stack([np.arange(3500), np.arange(3500) - 900, np.full(3500, -1)])
     slots[:, 3000:] = -1
@@ -41,9 +42,8 @@ def test_drafted_tokens_see_a_cache_with_holes_and_a_row_with_no_key_gives_zeros
     assert_matches(arrays, causal=True, window=1500, positions=positions, segment_ids=ids)
 
 
-@pytest.mark.parametrize(
-    "seed", [seed if seed < 1 else exhaustive(seed) for seed in range(24)], ids=str
-)
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("seed", range(24))
 def test_random_options_match_the_formula(seed):
     rng = np.random.default_rng(seed)
     length = int(rng.choice([1, 17, 128, 129, 256, 391]))
@@ -72,6 +72,7 @@ def test_16_bits_are_summed_in_float32(dtype):
     assert_all_close(found, expected, atol=float(jnp.finfo(dtype).eps))
 
 
+@pytest.mark.exhaustive
 def test_it_works_under_vmap_remat_and_scan():
     def stacked(attend):
         def layers(queries, keys, values, ids):

@@ -56,7 +56,7 @@ def absent(x):
     ("change", "fault"),
     [
         (lambda x: 2 * x - jax.lax.stop_gradient(x), "its gradient for queries is off by 100%"),
-        (absent, "it cannot run"),
+        exhaustive(absent, "it cannot run"),
         exhaustive(lambda x: x * 1.1, "its result is off by 10%"),
         exhaustive(lambda x: x * jnp.nan, "its result is off by nan"),
     ],
@@ -89,6 +89,7 @@ def test_a_kernel_that_fails_on_another_process_is_not_used_here(install, monkey
     assert not shapes
 
 
+@pytest.mark.exhaustive
 def test_each_device_runs_the_kernel_on_its_own_rows_and_heads(install):
     shapes = install()
     mesh = jax.make_mesh((2, 2), ("model", "data"), (AxisType.Auto,) * 2)

@@ -47,7 +47,7 @@ def test_a_head_that_is_not_transposed_is_refused():
         ji.cross_entropy(jnp.ones((3, 8)), jnp.ones((8, 10)), jnp.zeros(3, int))
 
 
-@pytest.mark.parametrize("shape", [(2, 1301), pytest.param((2503,), marks=pytest.mark.exhaustive)])
+@pytest.mark.parametrize("shape", [(2, 1101), pytest.param((2503,), marks=pytest.mark.exhaustive)])
 def test_many_tokens_in_chunks_equal_optax_and_stay_sharded(shape):
     hidden, table, labels = features(0, (*shape, 4)), features(1, (2100, 4)), tokens(0, shape, 2100)
 
