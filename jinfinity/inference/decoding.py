@@ -20,7 +20,8 @@ from jinfinity.inference.kv_cache import KVCache, empty_cache
 from jinfinity.memory.budgets import Budgets, budgets
 from jinfinity.models.base import DecodeContext, FeedForward, Model
 from jinfinity.models.layers import project
-from jinfinity.ops.attention import block_side
+from jinfinity.ops import target
+from jinfinity.ops.blockwise import block_side
 
 # What a token takes on the device as it passes through a layer, in multiples of its embedding.
 _ACTIVATIONS = 24
@@ -116,7 +117,9 @@ def _prefill_length(model: Model, batch: int, slots: int, nbytes: int) -> int:
     score = 16 * batch * heads
     # Attention holds the chunk's scores for every slot, or one block of them if that is less.
     with_all = nbytes // (activations + qkv + score * slots)
-    with_block = (nbytes - score * block_side() ** 2) // (activations + qkv)
+    with_block = (nbytes - score * block_side(target.current().platform) ** 2) // (
+        activations + qkv
+    )
     return max(with_all, with_block, 1)
 
 

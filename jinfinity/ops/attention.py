@@ -89,12 +89,7 @@ def portable_attention(
     scoring: Scoring, queries: jax.Array, sources: Sequence[Source], bias: jax.Array | None = None
 ) -> jax.Array:
     """Attention to keys that lie in several arrays, such as a KV cache and the new tokens."""
-    return blockwise_attention(scoring, block_side(queries), queries, sources, bias)
-
-
-def block_side(queries: jax.Array | None = None) -> int:
-    """The side of a block of scores: it fits a CPU's cache, or outlasts a kernel's launch."""
-    return 128 if target.current(queries).platform == "cpu" else 512
+    return blockwise_attention(scoring, target.current(queries).platform, queries, sources, bias)
 
 
 def _check_arrays(

@@ -34,18 +34,22 @@ class Block(NamedTuple):
     length: int
 
     def take(self, array: jax.Array, axis: int = -2) -> jax.Array:
-        axis %= array.ndim
+        if self.size == self.length:
+            return array
         return lax.dynamic_slice_in_dim(
-            array, self._start(), self.size, axis, allow_negative_indices=False
+            array, self._start(), self.size, axis % array.ndim, allow_negative_indices=False
         )
 
     def put(self, array: jax.Array, part: jax.Array) -> jax.Array:
+        if self.size == self.length:
+            return part
         return lax.dynamic_update_slice_in_dim(
             array, part, self._start(), array.ndim - 2, allow_negative_indices=False
         )
 
     def indices(self) -> jax.Array:
-        return self._start() + lax.iota(jnp.int32, self.size)[None]
+        indices = lax.broadcasted_iota(jnp.int32, (1, self.size), 1)
+        return indices if self.size == self.length else self._start() + indices
 
     def segments(self, ids: jax.Array | None) -> jax.Array:
         """Its segment ids, which are negative for the tokens of the block before it."""
@@ -113,8 +117,7 @@ def over_pairs(
     if count > 1 and (positions is not None or segments is not None):
         is_live = _live_pairs((height, width), scoring, positions, segments)
 
-    def turn(carry: Any, _: None) -> tuple[Any, None]:
-        state, row, column = carry
+    def pair(row: jax.Array, column: jax.Array) -> Pair:
         left, top = Block(row, height, queries), Block(column, width, keys)
         places = Labels(left.indices() + shift, top.indices())
         if positions is not None:
@@ -123,12 +126,18 @@ def over_pairs(
         if segments is not None or queries % height or keys % width:
             query_ids, key_ids = segments or (None, None)
             ids = Labels(left.segments(query_ids), top.segments(key_ids))
-        live = None if is_live is None else is_live[row, column]
-        state = visit(state, Pair(left, top, places, ids, live))
+        return Pair(left, top, places, ids, None if is_live is None else is_live[row, column])
+
+    def turn(carry: Any, _: None) -> tuple[Any, None]:
+        state, row, column = carry
+        state = visit(state, pair(row, column))
         ends_row = column == span(row)[1]
         return (state, row + ends_row, jnp.where(ends_row, span(row + 1)[0], column + 1)), None
 
-    return lax.scan(turn, (state, jnp.int32(0), jnp.int32(firsts[0])), length=count)[0][0]
+    first = (jnp.int32(0), jnp.int32(firsts[0]))
+    if count == 1:
+        return visit(state, pair(*first))
+    return lax.scan(turn, (state, *first), length=count)[0][0]
 
 
 def _even_size(length: int, most: int) -> int:

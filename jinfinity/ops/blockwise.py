@@ -21,6 +21,11 @@ from jinfinity.ops.scores import Labels, Scoring
 # The running maximum starts finite, so that a query that sees no key never computes inf - inf.
 _LOWEST = -1e30
 
+_WITH_KEYS = "bhgqd,bhkd->bhgqk"
+_OVER_KEYS = "bhgqk,bhkd->bhgqd"
+# In this order, the CPU transposes the small operand and not the weights.
+_OVER_QUERIES = "bhgqd,bhgqk->bhdk"
+
 
 class Source(NamedTuple):
     """Keys and values of `[batch, kv_heads, length, width]`, and how queries are placed to them."""
@@ -31,11 +36,16 @@ class Source(NamedTuple):
     segments: Labels | None = None
 
 
+def block_side(platform: str) -> int:
+    """The side of a block of scores: it fits a CPU's cache, or outlasts a kernel's launch."""
+    return 128 if platform == "cpu" else 512
+
+
 # Under `jit`, equal layers share one trace, and with it one derivative rule and one executable.
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def blockwise_attention(
     scoring: Scoring,
-    side: int,
+    platform: str,
     queries: jax.Array,
     sources: Sequence[Source],
     bias: jax.Array | None = None,
@@ -43,36 +53,46 @@ def blockwise_attention(
     """Attention of queries `[batch, length, heads, width]` to the keys of all the `sources`.
 
     Args:
-        side: The most queries in a block.
+        platform: The kind of device to suit, such as "cpu".
         bias: The relative bias, `[heads, 2 * reach + 1]`.
     """
     batch, length, heads, _ = queries.shape
     groups = (sources[0].keys.shape[1], heads // sources[0].keys.shape[1])
     grouped = queries.swapaxes(1, 2).reshape(batch, *groups, length, -1)
     table = None if bias is None else bias.astype(_wide(queries)).reshape(*groups, -1)
-    mixed = _attend(scoring, side, grouped, list(sources), table)
+    mixed = _attend(scoring, platform, grouped, list(sources), table)
     return mixed.reshape(batch, heads, length, -1).swapaxes(1, 2)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
 def _attend(
-    scoring: Scoring, side: int, queries: jax.Array, sources: list[Source], bias: jax.Array | None
+    scoring: Scoring,
+    platform: str,
+    queries: jax.Array,
+    sources: list[Source],
+    bias: jax.Array | None,
 ) -> jax.Array:
-    return _forward(scoring, side, queries, sources, bias)[0]
+    return _forward(scoring, platform, queries, sources, bias)[0]
 
 
 def _forward(
-    scoring: Scoring, side: int, queries: jax.Array, sources: list[Source], bias: jax.Array | None
+    scoring: Scoring,
+    platform: str,
+    queries: jax.Array,
+    sources: list[Source],
+    bias: jax.Array | None,
 ) -> tuple[jax.Array, Any]:
+    product = functools.partial(_product, platform)
+
     def visit(source: Source, running: list[jax.Array], pair: Pair) -> list[jax.Array]:
         def step(parts: list[jax.Array]) -> list[jax.Array]:
             peak, total, mixed = parts
-            products = _with_keys(pair.queries.take(queries), pair.keys.take(source.keys))
+            products = product(_WITH_KEYS, pair.queries.take(queries), pair.keys.take(source.keys))
             scores = scoring.scores(products, bias, pair.positions, pair.segments)
             higher = jnp.maximum(peak, scores.max(-1, keepdims=True))
             weights, fading = jnp.exp(scores - higher), jnp.exp(peak - higher)
             total = total * fading + weights.sum(-1, keepdims=True)
-            mixed = mixed * fading + _over_keys(weights, pair.keys.take(source.values))
+            mixed = mixed * fading + product(_OVER_KEYS, weights, pair.keys.take(source.values))
             return [higher, total, mixed]
 
         parts = pair.unless_masked(step, [pair.queries.take(x) for x in running])
@@ -82,15 +102,16 @@ def _forward(
     zeros = jnp.zeros_like(queries[..., :1], _wide(queries))
     running = [zeros + _LOWEST, zeros, jnp.repeat(zeros, sources[0].values.shape[-1], -1)]
     for source in sources:
-        running = _loop(visit, running, scoring, side, queries, source)
+        running = _loop(visit, running, scoring, platform, queries, source)
     peak, total, mixed = running
     total = jnp.where(total == 0, 1, total)
     result = (mixed / total).astype(queries.dtype)
     return result, (queries, sources, bias, result, peak + jnp.log(total))
 
 
-def _backward(scoring: Scoring, side: int, saved: Any, cotangent: jax.Array) -> tuple[Any, ...]:
+def _backward(scoring: Scoring, platform: str, saved: Any, cotangent: jax.Array) -> tuple[Any, ...]:
     queries, sources, bias, result, logsumexp = saved
+    product = functools.partial(_product, platform)
     wide = _wide(queries)
     # The weighted mean of the weights' cotangents, which softmax's derivative subtracts.
     mean = (result.astype(wide) * cotangent.astype(wide)).sum(-1, keepdims=True)
@@ -102,12 +123,14 @@ def _backward(scoring: Scoring, side: int, saved: Any, cotangent: jax.Array) -> 
             score = functools.partial(
                 scoring.scores, positions=pair.positions, segments=pair.segments
             )
-            scores, pull_back = jax.vjp(score, _with_keys(rows, keys), bias)
+            scores, pull_back = jax.vjp(score, product(_WITH_KEYS, rows, keys), bias)
             weights = jnp.exp(scores - pair.queries.take(logsumexp))
-            d_scores = weights * (_with_keys(seeds, values) - pair.queries.take(mean))
+            d_scores = weights * (product(_WITH_KEYS, seeds, values) - pair.queries.take(mean))
             d_products, d_bias = pull_back(d_scores)
-            terms = [_over_keys(d_products, keys), _over_queries(d_products, rows)]
-            return jax.tree.map(jnp.add, parts, [*terms, _over_queries(weights, seeds), d_bias])
+            d_rows = product(_OVER_KEYS, d_products, keys)
+            d_keys = product(_OVER_QUERIES, rows, d_products).swapaxes(2, 3)
+            d_values = product(_OVER_QUERIES, seeds, weights).swapaxes(2, 3)
+            return jax.tree.map(jnp.add, parts, [d_rows, d_keys, d_values, d_bias])
 
         blocks = (pair.queries, pair.keys, pair.keys)
         parts = [block.take(x) for block, x in zip(blocks, sums[:3], strict=True)]
@@ -118,7 +141,7 @@ def _backward(scoring: Scoring, side: int, saved: Any, cotangent: jax.Array) -> 
     d_sources = []
     for source in sources:
         sums = [d_queries, *(jnp.zeros_like(x, wide) for x in source[:2]), d_bias]
-        d_queries, d_keys, d_values, d_bias = _loop(visit, sums, scoring, side, queries, source)
+        d_queries, d_keys, d_values, d_bias = _loop(visit, sums, scoring, platform, queries, source)
         d_sources.append(Source(d_keys.astype(queries.dtype), d_values.astype(queries.dtype)))
     return d_queries.astype(queries.dtype), d_sources, d_bias
 
@@ -127,28 +150,27 @@ _attend.defvjp(_forward, _backward)
 
 
 def _loop(
-    visit: Any, state: list[Any], scoring: Scoring, side: int, queries: jax.Array, source: Source
+    visit: Any,
+    state: list[Any],
+    scoring: Scoring,
+    platform: str,
+    queries: jax.Array,
+    source: Source,
 ) -> list[Any]:
     lengths = (queries.shape[-2], source.keys.shape[-2])
     step = functools.partial(visit, source)
-    return over_pairs(step, state, lengths, side, scoring, source.positions, source.segments)
+    return over_pairs(
+        step, state, lengths, block_side(platform), scoring, source.positions, source.segments
+    )
 
 
 def _wide(array: jax.Array) -> jnp.dtype:
     return jnp.promote_types(array.dtype, jnp.float32)
 
 
-def _with_keys(rows: jax.Array, keys: jax.Array) -> jax.Array:
-    return jnp.einsum("bhgqd,bhkd->bhgqk", rows, keys, preferred_element_type=_wide(keys))
-
-
-def _over_keys(weights: jax.Array, keys: jax.Array) -> jax.Array:
-    narrow = weights.astype(keys.dtype)
-    return jnp.einsum("bhgqk,bhkd->bhgqd", narrow, keys, preferred_element_type=weights.dtype)
-
-
-def _over_queries(weights: jax.Array, rows: jax.Array) -> jax.Array:
-    # In this order, the CPU transposes the small operand and not the weights.
-    narrow = weights.astype(rows.dtype)
-    sums = jnp.einsum("bhgqd,bhgqk->bhdk", rows, narrow, preferred_element_type=weights.dtype)
-    return sums.swapaxes(2, 3)
+def _product(platform: str, subscripts: str, left: jax.Array, right: jax.Array) -> jax.Array:
+    """A product that is summed in float32, of operands in the narrower of their two types."""
+    # XLA's CPU backend cannot run every 16-bit product with a wider result.
+    narrow = min(left.dtype, right.dtype, key=lambda dtype: dtype.itemsize)
+    operands = (x.astype(_wide(x) if platform == "cpu" else narrow) for x in (left, right))
+    return jnp.einsum(subscripts, *operands, preferred_element_type=_wide(left))

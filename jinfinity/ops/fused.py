@@ -151,7 +151,7 @@ def _relative_errors(kernel: Kernel, call: Call) -> dict[str, float]:
     def portable(queries: jax.Array, keys: jax.Array, values: jax.Array) -> jax.Array:
         labels = None if segments is None else Labels(*[jnp.asarray(segments)] * 2)
         source = Source(keys.swapaxes(1, 2), values.swapaxes(1, 2), None, labels)
-        return blockwise_attention(call.scoring, 128, queries, [source])
+        return blockwise_attention(call.scoring, "cpu", queries, [source])
 
     @jax.jit
     def both(*arrays: jax.Array) -> list[tuple[jax.Array, ...]]:

@@ -11,6 +11,7 @@ from jax.sharding import AxisType, NamedSharding, PartitionSpec
 import jinfinity as ji
 from jinfinity.compiler.costs import cost
 from jinfinity.compiler.graph import trace
+from jinfinity.ops import target
 from support.attention import assert_all_close, inputs, packed, plain_attention, with_gradients
 
 BIAS = np.random.default_rng(0).normal(size=(4, 41)).astype("f")
@@ -61,7 +62,8 @@ def test_random_options_match_the_formula(seed):
     assert_matches(arrays, **{name: x for name, x in options.items() if rng.random() < 0.4})
 
 
-@pytest.mark.parametrize("dtype", [jnp.bfloat16, exhaustive(jnp.float16)])
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
 def test_16_bits_are_summed_in_float32(dtype):
     # Equal scores make the result a mean, whose sums would stall or overflow in 16 bits.
     queries, keys, values = inputs(130, 40_000, batch=1, heads=1, kv_heads=1, dtype=dtype)
@@ -70,6 +72,18 @@ def test_16_bits_are_summed_in_float32(dtype):
     assert {x.dtype for x in found} == {jnp.dtype(dtype)}
     expected = with_gradients(plain_attention)(*map(np.float32, arrays))
     assert_all_close(found, expected, atol=float(jnp.finfo(dtype).eps))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "platform"), [(jnp.bfloat16, "cpu"), exhaustive(jnp.float16, "gpu")]
+)
+@pytest.mark.optimized
+def test_16_bits_match_the_formula_to_their_rounding(dtype, platform):
+    arrays = inputs(200 if platform == "cpu" else 600, width=64, dtype=dtype)
+    with target.assuming(target.Target(platform)):
+        found = with_gradients(causal)(*arrays)
+    expected = with_gradients(functools.partial(plain_attention, causal=True))
+    assert_all_close(found, expected(*map(np.float32, arrays)), 2 * float(jnp.finfo(dtype).eps))
 
 
 @pytest.mark.exhaustive
