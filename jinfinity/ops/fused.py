@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import warnings
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
 import jax
@@ -59,8 +60,9 @@ def kernel_name(call: Call) -> str:
 
 def kernel_names() -> dict[str, str]:
     """The name of each kernel, by the name of the jitted function that it has in a trace."""
-    fused = {kernel.run.__name__: kernel.name for kernel in kernels.KERNELS}
-    return fused | {blockwise_attention.__name__: PORTABLE}
+    runs: dict[str, Callable[..., jax.Array]] = {PORTABLE: blockwise_attention}
+    runs |= {kernel.name: kernel.run for kernel in kernels.KERNELS}
+    return {run.__name__: name for name, run in runs.items()}
 
 
 def _supporting(call: Call, device: target.Target) -> Kernel | None:

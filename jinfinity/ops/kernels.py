@@ -103,7 +103,7 @@ def splash_attention(
     )
     ids = None if segments is None else splash.SegmentIds(segments, segments)
     arrays = (x.swapaxes(1, 2) for x in (queries * scoring.scale, keys, values))
-    mixed = jnp.swapaxes(jax.vmap(kernel)(*arrays, ids), 1, 2)  # type: ignore[arg-type]
+    mixed = jnp.swapaxes(jax.vmap(kernel)(*arrays, ids), 1, 2)
     # To the kernel, padding is a segment like any other.
     return mixed if segments is None else jnp.where(segments[:, :, None, None] < 0, 0, mixed)
 

@@ -65,12 +65,12 @@ def cross_entropy(
     @jax.checkpoint
     def visit(running: _Running, block: tuple[jax.Array, jax.Array]) -> tuple[_Running, None]:
         rows, first = block
-        if chunks.count == 1:
-            return _updated(running, *tokens, rows, first), None
+        if chunks.number == 1:
+            return _updated(running, tokens, rows, first), None
         # The chunks' gradients for these rows are then summed in float32.
         wide = rows.astype(jnp.promote_types(rows.dtype, jnp.float32))
-        update = jax.checkpoint(lambda xs: _updated(*xs, wide.astype(rows.dtype), first))
-        return jax.lax.map(update, (running, *tokens)), None
+        update = jax.checkpoint(lambda xs: _updated(xs[0], xs[1], wide.astype(rows.dtype), first))
+        return jax.lax.map(update, (running, tokens)), None
 
     count, rest = divmod(vocabulary, block_size)
     edge = count * block_size
@@ -88,10 +88,11 @@ def cross_entropy(
 
 
 def _updated(
-    running: _Running, hidden: jax.Array, labels: jax.Array, rows: jax.Array, first: jax.Array
+    running: _Running, tokens: tuple[jax.Array, jax.Array], rows: jax.Array, first: jax.Array
 ) -> _Running:
     """`running` after the rows of the table that begin at `first`."""
     peak, total, picked = running
+    hidden, labels = tokens
     logits = jnp.einsum("...d,vd->...v", hidden, rows, preferred_element_type=jnp.float32)
     # The result does not depend on the peak, which only keeps the exponentials in range.
     higher = jax.lax.stop_gradient(jnp.maximum(peak, logits.max(-1)))
@@ -104,7 +105,7 @@ def _updated(
 class _Chunks(NamedTuple):
     """Deals the tokens along one axis out to chunks in turn, so that each is sharded as all are."""
 
-    count: int
+    number: int
     axis: int
     length: int
 
@@ -120,15 +121,15 @@ class _Chunks(NamedTuple):
 
     def split(self, array: jax.Array) -> jax.Array:
         """`array` with a new first axis of chunks, if there are several."""
-        if self.count == 1:
+        if self.number == 1:
             return array
         widths = [(0, 0)] * array.ndim
-        widths[self.axis] = (0, -self.length % self.count)
-        shape = (*array.shape[: self.axis], -1, self.count, *array.shape[self.axis + 1 :])
+        widths[self.axis] = (0, -self.length % self.number)
+        shape = (*array.shape[: self.axis], -1, self.number, *array.shape[self.axis + 1 :])
         return jnp.moveaxis(jnp.pad(array, widths).reshape(shape), self.axis + 1, 0)
 
     def join(self, array: jax.Array) -> jax.Array:
-        if self.count == 1:
+        if self.number == 1:
             return array
         merged = jax.lax.collapse(jnp.moveaxis(array, 0, self.axis + 1), self.axis, self.axis + 2)
         return jax.lax.slice_in_dim(merged, 0, self.length, axis=self.axis)
