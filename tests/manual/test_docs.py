@@ -6,7 +6,7 @@ import pytest
 ROOT = Path(__file__).parents[2]
 
 
-@pytest.mark.parametrize("page", ["moving", "offload", "checkpoints", "inference"])
+@pytest.mark.parametrize("page", ["moving", "offload", "checkpoints", "inference", "attention"])
 def test_the_manuals_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
     examples = re.findall(r"```python\n(.*?)```", (ROOT / f"docs/{page}.md").read_text(), re.DOTALL)
