@@ -22,7 +22,7 @@ from jinfinity.checkpoint import folders, trees
 from jinfinity.checkpoint.arrays import WriteBox, Writer, open_store
 from jinfinity.checkpoint.trees import KeyPath
 from jinfinity.core.errors import Error, as_error
-from jinfinity.core.interrupts import Outcome
+from jinfinity.core.interrupts import Outcome, uninterrupted
 from jinfinity.distributed.process_group import ProcessGroup
 
 FORMAT = 1
@@ -89,7 +89,8 @@ class Checkpointer:
         self, directory: folders.PathLike, take: Callable[[], Contents], *, wait: bool
     ) -> Saving:
         """Saves what `take()` returns. A bad directory is refused at once, even without `wait`."""
-        saving = self.start(directory, take, in_background=not wait)
+        self.finish()
+        saving = uninterrupted(lambda: self.start(directory, take, in_background=not wait))
         if wait:
             saving.result()
         return saving
@@ -97,7 +98,7 @@ class Checkpointer:
     def start(
         self, directory: folders.PathLike, take: Callable[[], Contents], *, in_background: bool
     ) -> Saving:
-        """Like `save`, but a failure to write is left for `result` or `finish` to raise."""
+        """Like `save`, for use behind a `Shield`. `result` or `finish` raises a failed write."""
         self.finish()
         with contextlib.ExitStack() as stack:
             stack.callback((contents := take()).close)

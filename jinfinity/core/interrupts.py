@@ -128,6 +128,15 @@ class Shield:
         return outcome
 
 
+def uninterrupted(action: Callable[[], _Result]) -> _Result:
+    """Returns `action()`. A first interrupt is raised once that has ended, and a second at once."""
+    shield = Shield()
+    try:
+        return shield.run(action)
+    finally:
+        shield.close(lambda: None)
+
+
 def wait_for_abandoned() -> None:
     """Waits for the actions that the main thread was interrupted in, whichever engine's they are.
 

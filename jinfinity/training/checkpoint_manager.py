@@ -82,10 +82,22 @@ class CheckpointManager:
 
     def finish(self) -> None:
         """Waits until the current save is durable."""
-        saving, self._saving = self._saving, None
-        if saving:
+        if self._saving:
             with self._ending.noting():
-                self.steps[self._saved_step] = epath.Path(saving.result())
+                self.steps[self._saved_step] = epath.Path(self._saving.result())
+            self._saving = None
+
+    def announce_wait(self) -> None:
+        """Tells the user if closing the engine is about to wait for a save."""
+        if self._saving and not self._saving.done():
+            step = self._saved_step
+            print_note(f"finishing the checkpoint of step {step}. Press Ctrl-C to give it up.")
+
+    def make_room(self, healthy_step: int) -> None:
+        """Prunes before a last save. A bucket has room, and deleting there would delay the save."""
+        self.finish()
+        if self._folder is not None and folders.is_local(self._folder):
+            self.prune(healthy_step)
 
     def prune(self, healthy_step: int) -> None:
         """Removes all but the newest `keep`, except the last healthy one and those after it."""
@@ -97,14 +109,15 @@ class CheckpointManager:
     def withdraw(self, healthy_step: int) -> None:
         """Removes what this command saved after `healthy_step`, so that no run resumes from it.
 
-        If that would leave nothing, the last is only set aside.
+        If that would leave nothing, the oldest is only set aside.
         """
         for step in [x for x in reversed(self.steps) if x > max(healthy_step, self._resumed_step)]:
             if len(self.steps) > 1:
                 self._remove(step)
             elif (path := self.steps.pop(step)) and jax.process_index() == 0:
                 with self._ending.noting():
-                    print_note(f"{path} is kept as {folders.set_aside(path, 'diverged')}.")
+                    kept = folders.set_aside(path, "diverged")
+                    print_note(f"no run will resume from step {step}. Its data is in {kept}.")
 
     def _remove(self, step: int) -> None:
         path = self.steps.pop(step)

@@ -74,7 +74,7 @@ def _undone_if_refused(copy: Path, metrics: Path) -> Iterator[None]:
     old_copy, old_metrics = version(copy), version(metrics)
     try:
         yield
-    except BaseException:
+    except Exception:
         with contextlib.suppress(OSError):
             if version(metrics) == old_metrics and version(copy) != old_copy:
                 copy.unlink()

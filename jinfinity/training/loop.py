@@ -78,6 +78,7 @@ class Loop:
         step = self.engine.step_count
         has_result = step > self._began_at or step >= self.settings.steps
         if has_result and not ending.divergence:
+            checkpoints.make_room(self._health.healthy_step)
             checkpoints.save(self.group, self.progress._asdict())
         checkpoints.finish()
         is_sound = False
@@ -136,12 +137,15 @@ class Loop:
         engine, step = self.engine, self.engine.step_count + 1
         tokens = self.settings.batch_size * self.settings.seq_len
         scale, began = engine.stats().loss_scale, time.perf_counter()
+        old = self.progress
+        self.progress = old._replace(position=self.batches.position, tokens=old.tokens + tokens)
         try:
             result = engine.step(batch)
-        finally:
-            if engine.step_count == step:
-                total = self.progress.tokens + tokens
-                self.progress = self.progress._replace(position=self.batches.position, tokens=total)
+        except Exception:
+            # After a second Ctrl-C, asking for the count would wait for the step.
+            if engine.step_count < step:
+                self.progress = old
+            raise
         loss, skipped = float(result.loss), bool(result.skipped)
         grad_norm = None if result.grad_norm is None else float(result.grad_norm)
         seconds += time.perf_counter() - began
@@ -200,8 +204,7 @@ class Loop:
         """Writes the weights unless they are ruined or untrained. Returns if they are sound."""
         is_sound, is_over = False, self.engine.step_count >= self.settings.steps
         with self.ending.noting(self._survivable):
-            self._check_loss()
-            is_sound = not self._health.is_stalled
+            is_sound = self._check_loss() and not self._health.is_stalled
         if self.ending.divergence:
             return False
         with self.ending.noting():
@@ -210,7 +213,8 @@ class Loop:
             elif is_over:
                 raise Error(
                     "The run learned nothing, because float16 overflowed in every step, so no "
-                    f"weights were written. {_WIDER} Or raise steps, for the loss scale to fall."
+                    "weights were written. Raise steps, and set engine.compute_dtype=bfloat16 or "
+                    "let the loss scale fall."
                 )
             if is_over and self._health.futile:
                 raise Error(
@@ -220,8 +224,8 @@ class Loop:
             return is_sound
         return False
 
-    def _check_loss(self) -> None:
-        """Computes a loss on the last weights, since no step has."""
+    def _check_loss(self) -> bool:
+        """Computes a loss on the last weights, since no step has. Returns if it is plausible."""
         batch = self._sound_batch
         if batch is None:
             batch = self.group.together(
@@ -232,10 +236,13 @@ class Loop:
         found = f"the weights after step {self.engine.step_count} give loss {loss:.4g}"
         if not math.isfinite(loss):
             raise DivergedError(found)
-        if loss > 2 * (guessing := math.log(self.model.abstract.vocab_size)):
+        guessing = math.log(self.model.abstract.vocab_size)
+        # A norm that overflows gives zeros, and then every token is as likely as any other.
+        if is_doubtful := loss > 2 * guessing or math.isclose(loss, guessing, rel_tol=2e-6):
             print_note(
-                f"warning: {found}, and guessing gives {guessing:.3g}. Is the rate too high?"
+                f"warning: {found}, and guessing gives {guessing:.4g}. Is the rate too high?"
             )
+        return not is_doubtful
 
     def _write_weights(self) -> None:
         model, step = self.model, self.engine.step_count
@@ -270,7 +277,9 @@ class Loop:
             way = _WIDER if self._is_float16 else "Check that its weights are finite."
             return f"{settings.model} fails before any update: {cause} {way}"
         lower = f"Training diverged: {cause} Lower learning_rate from {settings.learning_rate}"
-        if not steps:
+        if not steps and settings.checkpoint_dir and settings.keep:
+            ways = [f"{lower}, and add allow_changes=true. With no checkpoint, it starts again."]
+        elif not steps:
             ways = [f"{lower}. There is no checkpoint for allow_changes=true to go on from."]
         else:
             ways = [

@@ -19,8 +19,9 @@ from jinfinity.models.layers import CausalLM
 from jinfinity.training.objective import loss_of, optimizer_of
 from jinfinity.training.settings import Settings
 
-# A batch within these sizes is built in about a second, so the first step can be left to refuse it.
-_ORDINARY_ROWS, _ORDINARY_LENGTH, _ORDINARY_TOKENS = 1 << 14, 1 << 17, 1 << 26
+# A batch within these sizes is built in seconds, so the first step can be left to refuse it.
+# On a short text, shuffling takes milliseconds for each row.
+_ORDINARY_ROWS, _ORDINARY_LENGTH, _ORDINARY_TOKENS = 1 << 10, 1 << 17, 1 << 26
 
 
 def batch_shape(settings: Settings) -> jax.ShapeDtypeStruct:

@@ -114,6 +114,7 @@ def _set_up(
             check_disks(has_swap=True)
 
     checkpoints = CheckpointManager(engine, folder, settings, ending, record)
+    stack.callback(checkpoints.announce_wait)
     ending.signals.is_deferred = True
     return Loop(
         settings,

@@ -168,6 +168,12 @@ def test_a_refused_run_leaves_no_copy(job):
     assert not Path("out").exists()
 
 
+def test_a_run_that_is_interrupted_before_a_step_keeps_its_copy():
+    with contextlib.suppress(KeyboardInterrupt), opened():
+        raise KeyboardInterrupt
+    assert KEPT.exists()
+
+
 def test_a_run_that_fails_after_a_step_keeps_its_copy():
     with contextlib.suppress(Error), opened():
         Path("out/metrics.jsonl").write_text("{}\n")

@@ -2,6 +2,7 @@
 
 import contextlib
 import faulthandler
+import functools
 import itertools
 import signal
 import sys
@@ -11,6 +12,7 @@ from pathlib import Path
 
 import jax
 import numpy as np
+import optax
 import pytest
 
 import jinfinity as ji
@@ -131,9 +133,10 @@ def test_an_interrupt_at_each_line_of_a_step(tmp_path):
         assert_close(to_numpy(engine.params), expected.params, 1e-4)
 
 
-def test_an_interrupt_at_each_line_of_close(tmp_path):
+@pytest.mark.parametrize("stride", [5, pytest.param(1, marks=pytest.mark.exhaustive)])
+def test_an_interrupt_at_each_line_of_close(stride, tmp_path):
     config = ji.Config(nvme_dir=tmp_path, param_tier="nvme")
-    for line in itertools.count():
+    for line in itertools.count(0, stride):
         engine = ji.Engine(lambda w, x: w @ x, np.ones(2, "f"), adamw(), config)
         engine.step(np.ones(2, "f"))
         was_interrupted = interrupted_at(line, engine.close)
@@ -141,6 +144,20 @@ def test_an_interrupt_at_each_line_of_close(tmp_path):
         assert list(tmp_path.iterdir()) == []
         if not was_interrupted:
             break
+    assert line > 5
+
+
+def test_an_interrupt_at_each_line_of_an_offloaded_optimizers_save(tmp_path):
+    params = np.ones(2, "f")
+    with contextlib.closing(ji.offload(optax.adam(0.1))) as optimizer:
+        update = jax.jit(optimizer.update)
+        _, state = update(params, optimizer.init(params), params)
+        for line in itertools.count():
+            save = functools.partial(optimizer.save, state, tmp_path / str(line), wait=False)
+            if not interrupted_at(line, save):
+                break
+            # If a save were left half begun, this would wait for it for ever.
+            _, state = jax.block_until_ready(update(params, state, params))
     assert line > 5
 
 

@@ -12,7 +12,7 @@ from jinfinity import Engine
 from jinfinity.cli.main import main
 from jinfinity.cli.parser import parse
 from jinfinity.training.health import DivergedError, Health
-from support.commands import altered, metrics, steps_in
+from support.commands import MICRO, altered, metrics, steps_in
 
 EXHAUSTIVE = pytest.mark.exhaustive
 FLOAT16 = "engine.compute_dtype=float16"
@@ -56,6 +56,24 @@ def test_a_last_update_that_ruins_the_weights_is_found(job, capsys):
     assert Path("out/checkpoints/diverged-1/params").is_dir()
 
 
+@EXHAUSTIVE
+def test_with_no_checkpoint_left_the_advice_works_in_a_checkpoint_dir(job, capsys):
+    command = ["train", *job, "checkpoint_dir=kept", "steps=1"]
+    assert main([*command, "learning_rate=1e30"]) == 1
+    advice = ["allow_changes=true"] * ("add allow_changes=true" in capsys.readouterr().err)
+    assert main([*command, *advice]) == 0
+
+
+@EXHAUSTIVE
+@pytest.mark.parametrize("times", [1, 3])
+def test_a_doubtful_last_loss_warns_and_keeps_a_healthy_step(times, job, capsys, monkeypatch):
+    # A Llama whose norms overflow gives every token the same logit, and so the loss of guessing.
+    monkeypatch.setattr(Engine, "apply", lambda *_: times * math.log(MICRO["vocab_size"]))
+    assert main(["train", *job, "steps=2", "save_every=1", "keep=1"]) == 0
+    assert "Is the rate too high?" in capsys.readouterr().err
+    assert steps_in("out/checkpoints") == [1, 2]
+
+
 def test_a_weight_that_is_not_finite_is_never_published(job, micro, capsys):
     # No sequence is long enough to use this position, so every loss is finite.
     altered(micro, "bad", "transformer.wpe.weight", np.nan, (31, 0))
@@ -82,6 +100,8 @@ def test_a_run_that_skips_every_step_is_no_success(job, capsys, monkeypatch):
         output = capsys.readouterr()
         assert "Compute  float16" in output.out
         assert "learned nothing" in output.err
+        # The same steps in another type would resume at their end, and fail again.
+        assert "Raise steps, and set engine.compute_dtype=bfloat16" in output.err
     assert not Path("out/model").exists()
 
 

@@ -6,14 +6,18 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 import time
 from pathlib import Path
 
 import pytest
 
+from jinfinity import Engine
+from jinfinity.checkpoint.arrays import Writer
 from jinfinity.cli.main import main
 from jinfinity.core.errors import Error
 from jinfinity.data.loader import Batches
+from jinfinity.runtime.workers import Runtime
 from jinfinity.training.datasets import HeldOut
 from support.commands import (
     COMMAND,
@@ -91,6 +95,38 @@ def test_a_second_ctrl_c_stops_at_once(job, monkeypatch):
     after_step(2, lambda: [signal.raise_signal(signal.SIGINT) for _ in "ab"], monkeypatch)
     assert main(["train", *job]) == 130
     assert not Path("out/model").exists()
+
+
+def test_a_second_ctrl_c_does_not_wait_for_the_step(job, monkeypatch):
+    def endless(runtime, *_, **__):
+        for _ in range(100):
+            if runtime.failure:
+                return runtime.check()
+            if len(sent) < 2:
+                sent.append(signal.pthread_kill(threading.main_thread().ident, signal.SIGINT))
+            time.sleep(0.1)
+        sent.append("The step was waited for.")
+        raise BAD_DATA
+
+    sent = []
+    monkeypatch.setattr(Runtime, "results", endless)
+    assert main(["train", *job]) == 130
+    assert sent == [None, None]
+
+
+@EXHAUSTIVE
+def test_a_second_ctrl_c_says_that_it_completes_a_save(job, capsys, monkeypatch):
+    def close(engine):
+        released.set()
+        real_close(engine)
+
+    released, write, real_close = threading.Event(), Writer.write, Engine.close
+    monkeypatch.setattr(Writer, "write", lambda *x: released.wait(60) and write(*x))
+    monkeypatch.setattr(Engine, "close", close)
+    after_step(2, lambda: [signal.raise_signal(signal.SIGINT) for _ in "ab"], monkeypatch)
+    assert main(["train", *job, "save_every=1"]) == 130
+    assert "Ctrl-C to give it up" in capsys.readouterr().err
+    assert steps_in("out/checkpoints") == [1]
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import pytest
 from safetensors import numpy as reference
 
+from jinfinity import Engine
 from jinfinity.cli.main import main
 from jinfinity.data.loader import Batches
 from support.commands import DISK, after_step, steps_in
@@ -59,6 +60,17 @@ def test_the_disk_must_hold_all_at_once(keys, need, job, leave_free, capsys, mon
     assert refusal([*job, *keys.split()], capsys, monkeypatch) is None
 
 
+def test_the_last_save_takes_no_more_room_than_was_checked(job, monkeypatch):
+    def counting(*arguments, **options):
+        others.append(steps_in("out/checkpoints"))
+        return save(*arguments, **options)
+
+    others, save = [], Engine.save
+    monkeypatch.setattr(Engine, "save", counting)
+    assert main(["train", *job, "steps=3", "save_every=1", "keep=1"]) == 0
+    assert others == [[], [1], [2]]
+
+
 @pytest.mark.exhaustive
 def test_checkpoints_that_are_there_count_and_so_does_the_real_swap(
     job, leave_free, capsys, monkeypatch
@@ -80,6 +92,11 @@ def test_checkpoints_that_are_there_count_and_so_does_the_real_swap(
         pytest.param(
             "batch_size=20000 engine.device_memory=16MiB",
             "device_memory is 16",
+            marks=pytest.mark.exhaustive,
+        ),
+        pytest.param(
+            "batch_size=2000 engine.device_memory=1MiB",
+            "device_memory is 1",
             marks=pytest.mark.exhaustive,
         ),
     ],
