@@ -23,12 +23,13 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 from jax import lax
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.sharding import PartitionSpec
 
 from jinfinity.compiler.cache_keys import CacheKeys
 from jinfinity.compiler.graph import Graph, Op, Value, from_jaxpr, trace_off_mesh
 from jinfinity.compiler.inlining import Inliner
 from jinfinity.compiler.slicing import can_push, reshape
+from jinfinity.compiler.tracing import without_shardings
 from jinfinity.core import compat
 
 _Axes = tuple[str, ...]
@@ -108,8 +109,7 @@ class ShardMapOpener(Inliner):
         is_mapped = (can_push(op) or op.name in _MAPPED) and op.name != "sharding_constraint"
         if is_mapped or (op.name == "ragged_dot_general" and not any(axes)):
             # Any sharding among the parameters is on the manual mesh.
-            params = {k: None if isinstance(x, NamedSharding) else x for k, x in op.params.items()}
-            op, globalise = replace(op, params=params), self._vmapped
+            op, globalise = replace(op, params=without_shardings(op.params)), self._vmapped
         else:
             globalise = self._on_each_shard
         types = [value.abstract() for value in values]

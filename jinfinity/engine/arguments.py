@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from jinfinity.checkpoint.safetensors import StoredTensor
-from jinfinity.compiler.tracing import abstract
+from jinfinity.compiler.tracing import abstract, is_key
 from jinfinity.core.boxes import BoxedArray
 from jinfinity.core.errors import Error
 from jinfinity.engine import packing
@@ -131,5 +131,4 @@ def arguments(args: tuple[Any, ...]) -> Arguments:
 
 
 def _may_be_key(leaf: np.ndarray | _Abstract) -> bool:
-    is_typed = jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
-    return is_typed or (leaf.dtype == np.uint32 and leaf.shape[-1] <= 4)
+    return is_key(leaf) or (leaf.dtype == np.uint32 and leaf.shape[-1] <= 4)

@@ -157,7 +157,9 @@ class StreamedModel:
                 return self.state.shield.run(lambda: self.state.run(call.plan, inputs, streamed))
 
             results = driver.run([*given.arrays, *self.variables_of(traced)], run)
-            return traced.tree.unflatten(batches.on_callers_mesh(results, self.device_mesh))
+            return traced.deliver(
+                batches.on_callers_mesh(results, self.device_mesh), (args, dict(kwargs))
+            )
 
     def announce(self, call: str, args: tuple[Any, ...], weights: ArrayLike | None = None) -> None:
         """Raises on every process unless all are about to make the same call."""
@@ -169,8 +171,8 @@ class StreamedModel:
         self, key: Hashable, plan: Callable[[], tuple[TracedCall, _Planned]]
     ) -> tuple[TracedCall, _Planned]:
         """What `plan` gives, which traces and plans a function, and so runs only for a new key."""
-        if not is_hashable(key):
-            key = object()
+        # The structure holds the modules' attributes, such as those that `eval` sets.
+        key = (key, self.weights.tree) if is_hashable(key) else object()
         if key not in self.calls:
             traced, planned = plan()
             if not self.variables.keys() >= set(traced.variables):
@@ -198,7 +200,6 @@ class StreamedModel:
     def adopt_attributes(self, tree: PyTreeDef) -> None:
         """Takes over the modules' static attributes from `tree`, such as those that `eval` sets."""
         if tree != self.weights.tree and modules.differ_only_in_attributes(tree, self.weights.tree):
-            self.calls.clear()
             self.weights.tree = tree
 
     def variables_of(self, traced: TracedCall) -> list[jax.Array]:

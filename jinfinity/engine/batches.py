@@ -8,10 +8,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import NamedSharding, Sharding
+from jax.sharding import NamedSharding, PartitionSpec, Sharding
 from numpy.typing import ArrayLike
 
-from jinfinity.compiler.tracing import abstract
+from jinfinity.compiler.tracing import abstract, is_key
 from jinfinity.config import Config
 from jinfinity.core.errors import Error
 from jinfinity.distributed.sharding import DATA, DeviceMesh, ShardedShape
@@ -91,8 +91,8 @@ def global_batch(batch: Any, device_mesh: DeviceMesh) -> Any:
             return leaf
         if isinstance(leaf, jax.Array):
             # Off the caller's mesh, whose explicit axes would refuse most slices.
-            is_distributed = len(leaf.sharding.device_set) > 1
-            return jax.device_put(leaf, _by_rows(leaf, device_mesh)) if is_distributed else leaf
+            by_rows = device_mesh.sharding(*_by_rows(leaf, device_mesh))
+            return jax.device_put(leaf, by_rows) if len(leaf.sharding.device_set) > 1 else leaf
         if len(device_mesh.processes) == 1:
             return leaf
         shape = (device_mesh.data_size,)
@@ -120,20 +120,20 @@ def described(args: tuple[Any, ...]) -> str:
         f"{x.dtype}{list(x.shape)}" for x in (*traced.types, *(x.like for x in traced.streamed))
     ]
     for index, array in enumerate(arguments(args[:1]).arrays):
-        if isinstance(array, jax.Array) and array.is_fully_addressable and not _is_key(array):
+        if isinstance(array, jax.Array) and array.is_fully_addressable and not is_key(array):
             types[index] += f" with checksum {zlib.crc32(np.asarray(array).tobytes()):x}"
     return ", ".join(types)
 
 
-def _by_rows(array: jax.Array | jax.ShapeDtypeStruct, device_mesh: DeviceMesh) -> Sharding:
+def _by_rows(array: jax.Array | jax.ShapeDtypeStruct, device_mesh: DeviceMesh) -> PartitionSpec:
     divides = array.shape and array.shape[0] % device_mesh.data_size == 0
-    return device_mesh.sharding(DATA) if divides else device_mesh.sharding()
+    return PartitionSpec(DATA) if divides else PartitionSpec()
 
 
-def input_shardings(args: Arguments, count: int, device_mesh: DeviceMesh) -> list[Sharding]:
+def input_specs(args: Arguments, count: int, device_mesh: DeviceMesh) -> list[PartitionSpec]:
     """Shards the first `count` arrays by rows where they divide, and replicates the others."""
     by_rows = [_by_rows(x, device_mesh) for x in args.types[:count]]
-    return by_rows + [device_mesh.sharding() for _ in args.types[count:]]
+    return by_rows + [PartitionSpec() for _ in args.types[count:]]
 
 
 def to_devices(arrays: Sequence[Any], shardings: Sequence[Sharding]) -> list[jax.Array]:
@@ -156,10 +156,6 @@ def on_callers_mesh(results: Any, device_mesh: DeviceMesh) -> Any:
         return results
     given = device_mesh.given
     return jax.tree.map(lambda x: jax.device_put(x, NamedSharding(given, x.sharding.spec)), results)
-
-
-def _is_key(leaf: Any) -> bool:
-    return isinstance(leaf, jax.Array) and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
 
 
 def _part(batch: Any, index: int, count: int) -> Any:

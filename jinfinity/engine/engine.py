@@ -7,6 +7,7 @@ from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from numpy.typing import ArrayLike
 
@@ -51,7 +52,7 @@ class StepResult:
         loss: The loss before the update, as a scalar array.
         aux: The second result of `loss_fn` if `has_aux`, and otherwise None.
         grad_norm: The gradient's global norm before clipping, if the optimizer or float16 needs it.
-        skipped: Whether a float16 gradient overflowed, so that the step changed no state.
+        skipped: Whether a float16 gradient overflowed, so that the optimizer did not run.
 
     Example:
         result = engine.step(batch)
@@ -147,7 +148,7 @@ class Engine:
         self._begin_call()
         extra = ExtraArgs(extra_args)
         # The step overwrites the engine's own arrays, so those cannot be read while it runs.
-        rest = marked(rest, model.budgets.device_memory, lambda x: arrays.number_of(x) is not None)
+        given, rest = (batch, rest), marked(rest, model.budgets.device_memory, arrays.is_own)
         model.announce(f"step {self._steps + 1}{extra}", (batch, *rest), weights)
         training = self._optimizer.for_step(extra, self._training if arrays.updater else None)
         scale = self._loss_scale.value if self._loss_scale else 1
@@ -168,7 +169,7 @@ class Engine:
         inputs = model.inputs_of(call, batches.inputs(model.variables_of(traced), traced.keys))
         streamed = [leaf.source() for leaf in batches.first.streamed]
 
-        def run() -> tuple[list[jax.Array], Updater]:
+        def run() -> tuple[tuple[jax.Array, Any], Updater]:
             if training is not self._training:
                 self._state.finish()
                 self._training = training
@@ -179,11 +180,11 @@ class Engine:
             self._steps += 1
             arrays.outdate()
             self._trees.forget()
-            return self._keep_variables(traced, batches, batches.join(results)), updater
+            results = self._keep_variables(traced, batches, batches.join(results), given)
+            return traced.deliver(on_callers_mesh(results, model.device_mesh), given), updater
 
         with jax.profiler.StepTraceAnnotation("step", step_num=self._steps + 1):
-            results, updater = self._state.shield.run(run)
-        loss, aux = traced.tree.unflatten(on_callers_mesh(results, model.device_mesh))
+            (loss, aux), updater = self._state.shield.run(run)
         norm = updater.gradient_norm
         return StepResult(loss, aux, None if norm is None else jnp.asarray(norm), updater.skipped)
 
@@ -364,16 +365,19 @@ class Engine:
         return updater
 
     def _keep_variables(
-        self, traced: TracedCall, batches: MicroBatches, results: list[jax.Array]
+        self, traced: TracedCall, batches: MicroBatches, results: list[jax.Array], args: Any
     ) -> list[jax.Array]:
-        """Keeps the new values of the modules' variables, and returns the other results."""
+        """Keeps the new values of its modules' variables, and returns all other results."""
         count, variables = traced.tree.num_leaves, self._model.variables
         new = results[count:]
         if new and batches.count > 1:
-            old = [variables[leaf] for leaf in traced.changed]
-            new = modules.combined(old, new, batches.shares, tuple(traced.changed.values()))
-        variables.update(zip(traced.changed, new, strict=True))
-        return results[:count]
+            old: list[Any] = [variables[leaf] for leaf in traced.changed]
+            theirs = jax.tree.leaves(modules.mutable_variables(args))
+            old += [np.asarray(theirs[i]) if x else None for i, x in traced.written.items()]
+            counters = (*traced.changed.values(), *traced.written.values())
+            new = modules.combined(old, new, batches.shares, counters)
+        variables.update(zip(traced.changed, new, strict=False))
+        return [*results[:count], *new[len(traced.changed) :]]
 
     def _numbered(
         self, weights: Sequence[LazyArray], state: Sequence[LazyArray] | None

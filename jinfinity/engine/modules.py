@@ -4,14 +4,16 @@ A module is stored as its `nnx.State`, so tied weights are one leaf and checkpoi
 keys. The optimizer sees only the `nnx.Param`s. Every other variable is a frozen leaf, until a trace
 shows that the loss changes it, as it does batch statistics and the count of an `nnx.Rngs`. From
 then on the engine holds that variable on the device, passes it to each call and keeps the result.
+
+A module or an `nnx.Rngs` among a call's arguments stays the caller's. What the call changes in it
+is written back, as under `nnx.jit`.
 """
 
 import functools
 import sys
 import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import compress
 from typing import Any
 
 import jax
@@ -23,9 +25,12 @@ from jinfinity.compiler.graph import Graph, Value, from_jaxpr
 from jinfinity.core import compat
 
 # Each result of these is the result of their body at the same position.
-_WRAPPERS = ("scan", *compat.REMATS)
+_WRAPPERS = ("scan", "shard_map", *compat.REMATS)
 # NNX's transformations put every variable through these, whether or not it changes.
-_HARMLESS = ("transpose", "broadcast_in_dim", "sharding_constraint")
+_HARMLESS = ("transpose", "broadcast_in_dim")
+# These give their first operand again, and these add something to one of their first operands.
+_COPIES = {"random_wrap": 1, "random_unwrap": 1, "sharding_constraint": 1}
+_SUMS = {"add": 2, "sub": 1, "scatter-add": 1}
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -57,6 +62,34 @@ def split(params: Any) -> Any:
     return jax.tree.map(one, params, is_leaf=is_module) if _nnx() else params
 
 
+def warn_of_shared(params: Any) -> None:
+    """Warns if separate modules in `params` share a variable, since each is split by itself."""
+    seen: set[int] = set()
+    for node in _objects_in(params):
+        own = set(map(id, _variables_of(node)))
+        if own & seen:
+            warnings.warn(
+                "Two modules in params share a variable, but each will train its own copy. To keep "
+                "it tied, pass them as one module, such as an nnx.Dict.",
+                stacklevel=1,
+            )
+        seen |= own
+
+
+def mutable_variables(args: Any) -> list[Any]:
+    """The variables of the modules and `nnx.Rngs` in `args`, other than their `nnx.Param`s."""
+    variables = (x for node in _objects_in(args) for x in _variables_of(node))
+    return [x for x in variables if not isinstance(x, _nnx().Param)]
+
+
+def write_back(variables: list[Any], values: Mapping[int, jax.Array]) -> None:
+    """Replaces some leaves of `variables` in place, by their positions."""
+    leaves, tree = jax.tree.flatten(variables)
+    updated = tree.unflatten([values.get(i, leaf) for i, leaf in enumerate(leaves)])
+    for variable, new in zip(variables, updated, strict=True):
+        variable.update_from_state(new)
+
+
 def merge(params: Any) -> Any:
     """The inverse of `split`."""
     return _map_modules(lambda module: _nnx().merge(module.graphdef, module.state), params)
@@ -64,13 +97,9 @@ def merge(params: Any) -> Any:
 
 def trained_leaves(params: Any) -> list[bool]:
     """For each leaf of split `params`, whether it is an `nnx.Param` or lies outside all modules."""
-
-    def is_variable(node: object) -> bool:
-        return isinstance(node, _nnx().Variable)
-
     found = []
     for node in jax.tree.leaves(params, is_leaf=_is_split):
-        for part in jax.tree.leaves(node, is_leaf=is_variable) if _is_split(node) else [node]:
+        for part in jax.tree.leaves(node, is_leaf=_is_variable) if _is_split(node) else [node]:
             is_trained = not _is_split(node) or isinstance(part, _nnx().Param)
             found += [is_trained] * len(jax.tree.leaves(part))
     return found
@@ -138,14 +167,12 @@ def changed_variables(
 
     It warns of the changes that cannot be kept: those of fixed leaves, and the `added` variables.
     """
-    values = list(map(functools.partial(_origin, functools.cache(from_jaxpr)), graph.outputs))
-    changed, dropped = [], list(added)
-    for leaf, (old, new) in enumerate(zip(values, values[len(names) :], strict=False)):
-        if new is old:
-            continue
+    changed, dropped, count = [], list(added), len(names)
+    for leaf in changes(graph.outputs[:count], graph.outputs[count : 2 * count]):
+        op = graph.outputs[count + leaf].producer
         if not is_fixed[leaf]:
             changed.append(leaf)
-        elif not (op := new.producer) or not (op.name in _HARMLESS or compat.bodies(op.params)):
+        elif not op or not (op.name in _HARMLESS or compat.bodies(op.params)):
             dropped.append(names[leaf])
     if dropped:
         warnings.warn(
@@ -157,49 +184,72 @@ def changed_variables(
     return changed
 
 
-def is_counter(old: Value, new: Value) -> bool:
-    """Whether a variable is an integer to which the call adds something."""
-    while (op := new.producer) and op.name in ("add", "sub") and not old.is_inexact:
-        if old in op.inputs[: 2 if op.name == "add" else 1]:
-            return True
-        new = op.inputs[0]
-    return False
+def changes(before: Sequence[Value], after: Sequence[Value]) -> dict[int, bool]:
+    """The positions at which two lists of values differ, each with whether it is a counter.
+
+    A counter is an integer to which something has been added.
+    """
+    sources = functools.partial(_sources, functools.cache(from_jaxpr))
+    found = {}
+    for index, (old, new) in enumerate(zip(before, after, strict=True)):
+        if (same := sources(_COPIES, old)).isdisjoint(sources(_COPIES, new)):
+            found[index] = not (old.is_inexact or same.isdisjoint(sources(_SUMS, new)))
+    return found
 
 
 @functools.partial(jax.jit, static_argnums=3)
 def combined(
-    old: list[jax.Array], stacks: list[jax.Array], shares: jax.Array, counters: tuple[bool, ...]
+    old: list[Any], stacks: list[jax.Array], shares: jax.Array, counters: tuple[bool, ...]
 ) -> list[jax.Array]:
     """The variables after a step, from a stack of each with a row for each micro-batch.
 
     Floats are averaged as the loss is, and counters advance by all that was added to them. Any
-    other variable is as the last micro-batch left it.
+    other variable is as the last micro-batch left it. Only the counters need an `old` value.
     """
     results = [stack[-1] for stack in stacks]
     for i, (before, stack) in enumerate(zip(old, stacks, strict=True)):
         if jnp.issubdtype(stack.dtype, jnp.inexact):
-            share = shares.reshape(-1, *[1] * before.ndim)
+            share = shares.reshape(-1, *[1] * (stack.ndim - 1))
             results[i] = jnp.where(share > 0, share * stack, 0).sum(0).astype(stack.dtype)
         elif counters[i]:
             results[i] = before + (stack - before).sum(0, stack.dtype)
     return results
 
 
-def _origin(graph_of: Callable[[Any], Graph], value: Value) -> Value:
-    """The value that `value` is an exact copy of, looking through scans and remats."""
-    while op := value.producer:
-        if op.name in ("random_wrap", "random_unwrap"):
-            value = op.inputs[0]
+def _sources(
+    graph_of: Callable[[Any], Graph], through: Mapping[str, int], value: Value
+) -> set[Value]:
+    """`value` and all that it comes from by way of wrappers and of the operations `through`."""
+    found, stack = set(), [value]
+    while stack:
+        if (value := stack.pop()) in found:
             continue
-        if op.name not in _WRAPPERS:
-            break
-        body = graph_of(compat.body(op.params))
-        inner = _origin(graph_of, body.outputs[op.outputs.index(value)])
-        passed = list(compress(op.inputs, (x is inner for x in body.inputs)))
-        if not passed or passed[0].shape != value.shape:
-            break
-        value = passed[0]
-    return value
+        found.add(value)
+        if (op := value.producer) and op.name in _WRAPPERS:
+            body = graph_of(compat.body(op.params))
+            inner = _sources(graph_of, through, body.outputs[op.outputs.index(value)])
+            pairs = zip(op.inputs, body.inputs, strict=True)
+            stack += [x for x, inside in pairs if inside in inner and x.shape == value.shape]
+        elif op:
+            stack += op.inputs[: through.get(op.name, 0)]
+    return found
+
+
+def _objects_in(tree: Any) -> list[Any]:
+    """The outermost modules and other NNX objects in a pytree."""
+
+    def is_object(node: object) -> bool:
+        return isinstance(node, _nnx().Pytree)
+
+    return list(filter(is_object, jax.tree.leaves(tree, is_leaf=is_object))) if _nnx() else []
+
+
+def _variables_of(node: Any) -> list[Any]:
+    return list(filter(_is_variable, jax.tree.leaves(node, is_leaf=_is_variable)))
+
+
+def _is_variable(node: object) -> bool:
+    return isinstance(node, _nnx().Variable)
 
 
 def _nnx() -> Any:

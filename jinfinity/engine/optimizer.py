@@ -21,7 +21,7 @@ from jinfinity.config import Config
 from jinfinity.core.errors import Error
 from jinfinity.core.sizes import power_of_two
 from jinfinity.engine import modules, packing
-from jinfinity.engine.params import Weights
+from jinfinity.engine.params import LeafCodec, Weights
 from jinfinity.memory.budgets import Budgets
 from jinfinity.optim.arguments import ArgumentError, takes_function
 from jinfinity.optim.program import OptimizerProgram, with_norm
@@ -49,7 +49,7 @@ class ExtraArgs:
     def arrays(self) -> dict[KeyPath, np.ndarray]:
         """A copy on the host of each traced leaf, or of a random key's data."""
         traced = ((path, x) for path, x in self._leaves if not isinstance(x, str))
-        return {path: np.array(jax.random.key_data(x) if _is_key(x) else x) for path, x in traced}
+        return {path: np.array(LeafCodec.encode(x)) for path, x in traced}
 
     def __str__(self) -> str:
         """Text that all processes must agree on, or their copies of the shared state would part."""
@@ -175,10 +175,6 @@ def trace_training(
 ) -> TrainingSpec:
     """Splits the optimizer by leaf, for a plan that has no step's arguments to go by."""
     return TracedOptimizer(optimizer, weights, config, budgets).for_plan()
-
-
-def _is_key(leaf: Any) -> bool:
-    return isinstance(leaf, jax.Array) and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
 
 
 def _type(path: KeyPath, leaf: Any) -> Any:

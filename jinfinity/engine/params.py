@@ -9,7 +9,7 @@ import numpy as np
 
 from jinfinity.compiler.graph import Graph, Value
 from jinfinity.compiler.lazy_init import InitBudget, lazy_outputs
-from jinfinity.compiler.tracing import abstract, as_array, trace_on, user_errors
+from jinfinity.compiler.tracing import abstract, as_array, is_key, trace_on, user_errors
 from jinfinity.config import Config
 from jinfinity.core.boxes import Box, BoxedArray, LazyArray, extents, slices
 from jinfinity.core.errors import Error
@@ -34,7 +34,7 @@ class LeafCodec:
 
     @staticmethod
     def encode(leaf: Any) -> Any:
-        if not _is_key(leaf):
+        if not is_key(leaf):
             return leaf
         is_abstract = isinstance(leaf, _Abstract)
         return (
@@ -59,10 +59,9 @@ class Weights:
         self.device_mesh = device_mesh
         self._init: Graph | None = None
         self._arrays: list[Any] = []
-        params = modules.split(params)
-        if callable(params) and jax.tree_util.all_leaves([params]):
+        if callable(params) and jax.tree_util.all_leaves([modules.split(params)]):
             with user_errors("The params function"):
-                self._init, _ = trace_on(device_mesh, lambda: self._store(modules.split(params())))
+                self._init, _ = trace_on(device_mesh, lambda: self._store(params()))
             self.given = [value.abstract() for value in self._init.outputs]
         else:
             self._arrays = self._store(params)
@@ -104,11 +103,13 @@ class Weights:
 
     def _store(self, params: Any) -> list[Any]:
         """Notes the structure of `params`, and returns its leaves as they are stored."""
+        modules.warn_of_shared(params)
+        params = modules.split(params)
         paths, self.tree = jax.tree.flatten_with_path(params)
         self.trained = modules.trained_leaves(params)
         self.has_modules = modules.has_modules(params)
         leaves = [as_array(x, f"params{jax.tree_util.keystr(path)}") for path, x in paths]
-        keys = {leaf: x.dtype for leaf, x in enumerate(leaves) if _is_key(x)}
+        keys = {leaf: x.dtype for leaf, x in enumerate(leaves) if is_key(x)}
         for leaf in filter(self.trained.__getitem__, keys):
             raise Error(
                 f"params{jax.tree_util.keystr(paths[leaf][0])} is a random key. Keep keys out of "
@@ -128,28 +129,28 @@ def _name(path: jax.tree_util.KeyPath) -> str:
     return jax.tree_util.keystr(path, simple=True, separator="/")
 
 
-def _is_key(leaf: Any) -> bool:
-    return jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
-
-
 class CallerArray(BoxedArray):
     """A lazy view of an array that the caller passed, converted to the dtype of `like`."""
 
     def __init__(self, array: LazyArray, like: Value | _Abstract) -> None:
         super().__init__(like.shape, like.dtype)
-        self._array = array
+        self.array = array
 
     def read_into(self, box: Box, target: np.ndarray, *, is_direct: bool = False) -> None:
-        if isinstance(self._array, BoxedArray):
-            self._array.read_into(box, target, is_direct=is_direct)
+        if isinstance(self.array, BoxedArray):
+            self.array.read_into(box, target, is_direct=is_direct)
         else:
             super().read_into(box, target)
 
+    def settle(self) -> None:
+        if isinstance(self.array, BoxedArray):
+            self.array.settle()
+
     def read(self, box: Box) -> np.ndarray:
-        if not isinstance(self._array, jax.Array):
-            return np.array(self._array[slices(box)], self.dtype)
+        if not isinstance(self.array, jax.Array):
+            return np.array(self.array[slices(box)], self.dtype)
         result = np.empty(extents(box), self.dtype)
-        if not transfers.read(self._array, box, result):
+        if not transfers.read(self.array, box, result):
             raise Error(
                 f"This process needs {box} of an array of shape {self.shape}, but holds other "
                 "shards of it. Pass the weights as a function, lazy arrays or replicated arrays."
@@ -159,15 +160,21 @@ class CallerArray(BoxedArray):
 
 def adopted_state(opt_state: Any, optimizer: OptimizerProgram) -> list[LazyArray]:
     """The leaves of a state that the caller brings, checked against what the optimizer makes."""
-    paths, tree = jax.tree.flatten_with_path(opt_state)
+    tree, given = optimizer.state_tree, jax.tree.leaves_with_path(opt_state)
     remedy = "Pass the state of this optimizer on these params, or None to start afresh."
-    if tree != optimizer.state_tree:
-        raise Error(f"opt_state does not have the structure of optimizer.init(params). {remedy}")
+    if jax.tree.structure(opt_state) != tree:
+        # An `nnx.Optimizer` has the same leaves, but wraps each in a variable.
+        named = dict(zip(leaves_by_name(opt_state), given, strict=False))
+        names = leaves_by_name(tree.unflatten(range(tree.num_leaves)))
+        if named.keys() != names.keys() or not len(names) == len(given) == tree.num_leaves:
+            raise Error(
+                f"opt_state does not have the structure of optimizer.init(params). {remedy}"
+            )
+        given = [named[name] for name in names]
     leaves: list[LazyArray] = []
-    given = optimizer.keys.unwrap(leaf for _, leaf in paths)
-    for (path, _), leaf, wanted in zip(paths, given, optimizer.init.outputs, strict=True):
+    for (path, leaf), wanted in zip(given, optimizer.init.outputs, strict=True):
         name = f"opt_state{jax.tree_util.keystr(path)}"
-        leaves.append(as_array(leaf, name))
+        leaves.append(LeafCodec.encode(as_array(leaf, name)))
         if ((found := abstract(leaves[-1])).shape, found.dtype) != (wanted.shape, wanted.dtype):
             raise Error(
                 f"{name} is {found.dtype}{list(found.shape)}, but the optimizer makes "

@@ -14,12 +14,12 @@ import numpy as np
 from jax.sharding import PartitionSpec
 from jax.tree_util import PyTreeDef
 
-from jinfinity.compiler.graph import Graph
+from jinfinity.compiler.graph import Graph, needed
 from jinfinity.compiler.tracing import trace_on, user_errors
 from jinfinity.core.errors import Error
 from jinfinity.engine import modules, packing
 from jinfinity.engine.arguments import Arguments
-from jinfinity.engine.batches import MicroBatches, input_shardings
+from jinfinity.engine.batches import MicroBatches, input_specs
 from jinfinity.engine.params import Weights, leaves_by_name
 from jinfinity.engine.random_keys import key_types, warn_of_shared_keys
 from jinfinity.optim.scaling import scale_gradient
@@ -73,6 +73,7 @@ class TracedCall:
         tree: The structure of its results.
         variables: The leaves that it takes after its arguments, and does not read from the tiers.
         changed: Those whose new values follow its results, each with whether it is a counter.
+        written: The same for the leaves of its arguments' `mutable_variables`, which come last.
         keys: For each input that every micro-batch gets its own of, the dtype of its random keys.
     """
 
@@ -80,7 +81,16 @@ class TracedCall:
     tree: PyTreeDef
     variables: tuple[int, ...]
     changed: Mapping[int, bool] = field(default_factory=dict)
+    written: Mapping[int, bool] = field(default_factory=dict)
     keys: Mapping[int, Any] = field(default_factory=dict)
+
+    def deliver(self, outputs: Sequence[jax.Array], args: Any) -> Any:
+        """Returns the results among `outputs`, and writes those that follow back to `args`."""
+        count = self.tree.num_leaves
+        if self.written:
+            values = dict(zip(self.written, outputs[count:], strict=True))
+            modules.write_back(modules.mutable_variables(args), values)
+        return self.tree.unflatten(outputs[:count])
 
 
 def step_request(
@@ -88,21 +98,23 @@ def step_request(
 ) -> TracedCall:
     """Traces a training step, which gives `(loss, aux)`. `held` are variables outside the tiers."""
     fn, args = loss.scaled if batches.has_loss_scale else loss, batches.first
-    changed = _changed_by(fn, weights, args) if weights.has_modules else []
+    changed = _changed_by(fn, weights, batches) if weights.has_modules else []
     variables = tuple(sorted({*held, *changed, *weights.codec.keys.dtypes}))
 
     def step(params: Any, *args: Any) -> tuple[Any, list[jax.Array]]:
         results = fn(params, *args)
         return results, _new_variables(weights, params, changed)
 
-    graph, tree = _trace(step, "loss_fn", weights, args, variables)
+    graph, tree, written = _trace(step, "loss_fn", weights, args, variables, batches.in_batch)
     request = _request(graph, weights, args, batches.in_batch, variables)
     inputs = graph.inputs[len(request.names) :]
     old = dict(zip(variables, inputs[len(args.arrays) :], strict=True))
-    new = zip(changed, graph.outputs[len(graph.outputs) - len(changed) :], strict=True)
-    counters = {leaf: modules.is_counter(old[leaf], value) for leaf, value in new}
+    new = graph.outputs[tree.num_leaves - len(changed) : tree.num_leaves]
+    found = modules.changes([old[leaf] for leaf in changed], new)
+    counters = {leaf: found.get(index, False) for index, leaf in enumerate(changed)}
+    traced = TracedCall(request, tree.children()[0], variables, counters, written)
     if batches.count == 1:
-        return TracedCall(request, tree.children()[0], variables, counters)
+        return traced
 
     keys = key_types(graph, inputs[batches.in_batch :])
     shared = [i >= batches.in_batch and x not in keys for i, x in enumerate(inputs)]
@@ -110,7 +122,7 @@ def step_request(
     shardings = [*request.shardings, weights.device_mesh.sharding()] * batches.count
     request = replace(request, shardings=shardings, shared=shared)
     positions = {i: keys[x] for i, x in enumerate(inputs) if x in keys}
-    return TracedCall(request, tree.children()[0], variables, counters, positions)
+    return replace(traced, request=request, keys=positions)
 
 
 def forward_request(
@@ -127,40 +139,67 @@ def forward_request(
         return fn(params, *args[:-1], **args[-1])
 
     variables = tuple(sorted(held))
-    graph, tree = _trace(forward, "The function", weights, args, variables)
-    return TracedCall(_request(graph, weights, args, in_batch, variables), tree, variables)
+    graph, tree, written = _trace(forward, "The function", weights, args, variables, in_batch)
+    request = _request(graph, weights, args, in_batch, variables)
+    return TracedCall(request, tree, variables, written=written)
 
 
 def _trace(
-    fn: Callable[..., Any], name: str, weights: Weights, args: Arguments, variables: Sequence[int]
-) -> tuple[Graph, PyTreeDef]:
-    """The graph's inputs are the weights, the streamed arguments, the others, and `variables`."""
+    fn: Callable[..., Any],
+    name: str,
+    weights: Weights,
+    args: Arguments,
+    variables: Sequence[int],
+    in_batch: int,
+) -> tuple[Graph, PyTreeDef, dict[int, bool]]:
+    """Returns the graph, the structure of `fn`'s results, and what it changes in its arguments.
+
+    The graph's inputs are the weights, the streamed arguments, the others, and `variables`.
+    """
 
     def on_arrays(
         leaves: list[Any], streamed: list[Any], arrays: list[Any], held: list[Any]
     ) -> Any:
         current = dict(enumerate(leaves)) | dict(zip(variables, held, strict=True))
-        return fn(weights.presented(current.values()), *args.rebuild(streamed, arrays))
+        given = args.rebuild(streamed, arrays)
+        before, structure = jax.tree.flatten(mutable := modules.mutable_variables(given))
+        results = fn(weights.presented(current.values()), *given)
+        after, new_structure = jax.tree.flatten(mutable)
+        if len(after) != len(before):
+            raise Error(
+                f"{name} turns the variables of an argument from {structure} into {new_structure}. "
+                "Create them with the arrays that they are going to hold."
+            )
+        pairs = enumerate(zip(before, after, strict=True))
+        return results, {i: (old, new) for i, (old, new) in pairs if new is not old}
 
     streamed, held = [x.sent for x in args.streamed], [weights.computed[x] for x in variables]
+    specs = [*weights.specs, *[PartitionSpec()] * len(streamed)]
+    specs += input_specs(args, in_batch, weights.device_mesh)
+    types = weights.computed, streamed, args.types, held
     with user_errors(name):
-        return trace_on(
-            weights.device_mesh, on_arrays, weights.computed, streamed, args.types, held
-        )
+        graph, tree = trace_on(weights.device_mesh, on_arrays, *types, specs=specs)
+    tree, touched = tree.children()
+    results, pairs = graph.outputs[: tree.num_leaves], graph.outputs[tree.num_leaves :]
+    positions = sorted(touched.unflatten(pairs))
+    found = modules.changes(pairs[::2], pairs[1::2])
+    outputs = (*results, *(pairs[2 * index + 1] for index in found))
+    written = {positions[index]: is_counter for index, is_counter in found.items()}
+    return Graph(graph.inputs, needed(graph.ops, outputs), outputs), tree, written
 
 
 def _request(
     graph: Graph, weights: Weights, args: Arguments, in_batch: int, variables: Sequence[int]
 ) -> PlanRequest:
-    shardings = input_shardings(args, in_batch, weights.device_mesh)
-    replicated = [weights.device_mesh.sharding()] * len(variables)
+    specs = [*input_specs(args, in_batch, weights.device_mesh), *[PartitionSpec()] * len(variables)]
+    shardings = [weights.device_mesh.sharding(*spec) for spec in specs]
     count = len(args.streamed)
     names = [*weights.names, *["a streamed argument"] * count]
     zero = replace(weights.zero, specs=[*weights.specs, *[PartitionSpec()] * count])
-    return PlanRequest(graph, names, zero, [*shardings, *replicated], streamed=count)
+    return PlanRequest(graph, names, zero, shardings, streamed=count)
 
 
-def _changed_by(fn: Callable[..., Any], weights: Weights, args: Arguments) -> list[int]:
+def _changed_by(fn: Callable[..., Any], weights: Weights, batches: MicroBatches) -> list[int]:
     """The variables of the modules in `params` that `fn` changes."""
     added: list[str] = []
 
@@ -172,7 +211,7 @@ def _changed_by(fn: Callable[..., Any], weights: Weights, args: Arguments) -> li
         new = (after.get(name, leaf) for name, leaf in before.items())
         return list(map(weights.codec.encode, [*before.values(), *new]))
 
-    graph, _ = _trace(leaves_after, "loss_fn", weights, args, ())
+    graph, _, _ = _trace(leaves_after, "loss_fn", weights, batches.first, (), batches.in_batch)
     pairs = zip(weights.trained, weights.given, strict=True)
     is_fixed = [is_trained or packing.is_packed(like.dtype) for is_trained, like in pairs]
     return modules.changed_variables(graph, weights.names, is_fixed, added)

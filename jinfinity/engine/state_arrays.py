@@ -77,7 +77,9 @@ class StateArrays:
     def settle(self, number: int) -> None:
         """Applies pending updates. Raises if other processes hold part of the array."""
         self._state.shield.run(self._state.finish)
-        if self._loose(number) is None and not self._model.process_group.is_alone:
+        if isinstance(loose := self._loose(number), BoxedArray):
+            loose.settle()
+        elif loose is None and not self._model.process_group.is_alone:
             raise Error(
                 "An engine's leaf cannot be an argument, because it is divided among several "
                 "processes. Save it, and pass lazy arrays that read the checkpoint or its export."
@@ -103,6 +105,28 @@ class StateArrays:
             return None
         array.check()
         return array.number
+
+    def is_own(self, array: Any) -> bool:
+        """Whether a step's argument is one of these arrays. Raises if it merely reads one."""
+        source = array
+        while isinstance(source, StateLeaf):
+            source.check()
+            source = source.owner.source_of(source.number)
+            if self.number_of(source) is not None:
+                raise Error(
+                    "An argument comes from an engine that has not taken a step, and so still "
+                    "reads the arrays that it was given. Those are this engine's, which the step "
+                    "would overwrite. Give it a copy, from jax.tree.map(np.asarray, ...) or by "
+                    "restoring a checkpoint."
+                )
+        return self.number_of(array) is not None
+
+    def source_of(self, number: int) -> LazyArray | None:
+        """The caller's array that stands for this one until the first step, if any."""
+        source = self._model.sources.get(number)
+        while isinstance(source, CallerArray):
+            source = source.array
+        return source
 
     def _loose(self, number: int) -> LazyArray | None:
         if self.updater is None:
@@ -205,7 +229,8 @@ class StateLeaf(BoxedArray):
             raise Error(
                 "This lazy array is out of date: its engine has since taken a step, been restored "
                 "or closed, or had this leaf replaced. Ask the engine for it again, or copy it "
-                "with np.asarray beforehand."
+                "with np.asarray beforehand. Until its first step, another engine that is given "
+                "it makes no copy."
             )
 
     def read(self, box: Box) -> np.ndarray:

@@ -244,11 +244,11 @@ def test_a_models_own_axis_divides_its_weights_in_the_stages(make):
     assert len(program.stages) > 1
 
 
-def test_a_model_that_needs_explicit_axes_is_refused_with_the_way_out():
+def test_explicit_axes_inside_a_remat_are_refused_with_the_way_out():
     mesh = mesh_of(2, 2, axis_type=AxisType.Explicit)
     loss_fn, params = by_hand(mesh)
     with pytest.raises(ji.Error, match=r"(?s)needs the mesh's Explicit axes.*AxisType.Auto"):
-        ji.plan(loss_fn, params, adamw(), ji.Config(), features(0), mesh=mesh)
+        ji.plan(jax.checkpoint(loss_fn), params, adamw(), ji.Config(), features(0), mesh=mesh)
 
 
 def test_stages_gather_the_next_ones_weights_and_lower_for_accelerators():

@@ -180,7 +180,26 @@ def test_other_ways_to_name_the_mesh(options, mesh, tmp_path):
     follows_the_plain_loop(rules_for_each_shard(**options), mesh, tmp_path, mesh)
 
 
+@pytest.mark.parametrize(
+    "make",
+    [
+        tied_embedding,
+        pytest.param(data_parallel, marks=pytest.mark.exhaustive),
+        pytest.param(rules_for_each_shard, marks=pytest.mark.exhaustive),
+    ],
+)
+def test_it_may_name_a_mesh_with_explicit_axes(make, tmp_path):
+    mesh = jax.make_mesh((2,), ("data",), (jax.sharding.AxisType.Explicit,))
+    problem, optimizer = make(mesh=mesh), optax.sgd(0.1, 0.9)
+    settings = {"device_memory": problem.weight_bytes // 2, "nvme_dir": tmp_path}
+    run = streamed(problem, optimizer, 2, problem.init(), mesh=mesh, **settings)
+    assert_same_run(run, resident(make(mesh=mesh_of(2)), optimizer, 2))
+
+
 def test_a_shard_map_over_other_devices_is_refused_with_the_way_out():
     problem = tied_embedding(mesh=mesh_of(2))
     with pytest.raises(ji.Error, match=r"shard_map at .*test_shard_map.py.*2 devices.*mesh="):
+        streamed(problem, optax.sgd(0.1), 1)
+    problem = tied_embedding(mesh=jax.make_mesh((1,), ("data",), (jax.sharding.AxisType.Explicit,)))
+    with pytest.raises(ji.Error, match=r"Explicit axes\. Pass its mesh as mesh="):
         streamed(problem, optax.sgd(0.1), 1)

@@ -168,6 +168,65 @@ def test_variables_are_checkpointed_and_can_be_set(tmp_path):
         assert_same_bits(first.step(batch(0)).aux, make(Small()).step(batch(0)).aux)
 
 
+def test_rngs_and_modules_among_the_arguments_change_as_under_nnx_jit():
+    def draw(w, x, rngs, other):
+        return w * small_loss(other, x)[0], rngs.normal(())
+
+    given, plain = ((nnx.Rngs(1), Small()) for _ in range(2))
+    with ji.Engine(draw, np.float32(1), optax.sgd(0.0), has_aux=True) as engine:
+        for step in range(2):
+            result = engine.step(batch(step), *given)
+            assert_close((result.loss, result.aux), draw(1.0, batch(step), *plain))
+        for _ in range(2):
+            drawn = engine.apply(lambda _, rngs: rngs.normal(()), rngs=given[0])
+            assert_close(drawn, plain[0].normal(()))
+    assert_close(values(given), values(plain))
+
+
+def test_counters_in_scans_and_in_arguments_advance_by_every_micro_batch():
+    def count(x, layer):
+        layer["rows"][...] += len(x)
+        layer["routed"][...] = layer["routed"][...].at[x.argmax(1) % 2].add(1)
+        return x
+
+    def loss_fn(model, x, other):
+        other.rows[...] += len(x)
+        return nnx.scan(count, in_axes=(nnx.Carry, 0), out_axes=nnx.Carry)(x, model).sum()
+
+    model = nnx.Dict(rows=Rows(np.zeros(3, "i")), routed=Rows(np.zeros((3, 2), "i")))
+    with ji.Engine(loss_fn, model, adamw(), ji.Config(micro_batches=2)) as engine:
+        engine.step(batch(0), other := Small())
+        assert engine.params["rows"][...].tolist() == [8] * 3
+        assert engine.params["routed"][...].sum(1).tolist() == [8] * 3
+    assert other.rows[...] == 8
+
+
+def test_switching_between_train_and_eval_traces_each_once():
+    def traced(model, x):
+        modes.append(model.deterministic)
+        return model(x).sum()
+
+    modes = []
+    with ji.Engine(traced, nnx.Dropout(0.5, rngs=nnx.Rngs(0)), adamw()) as engine:
+        engine.step(batch(0))
+        modes.clear()
+        for _ in range(2):
+            engine.params.eval()
+            assert_close(engine.apply(traced, batch(0)), batch(0).sum())
+            engine.params.train()
+            assert engine.step(batch(0)).loss != pytest.approx(batch(0).sum())
+    assert modes == [True]
+
+
+@pytest.mark.parametrize("make", [Small, lambda: nnx.LayerNorm(WIDTH, rngs=nnx.Rngs(0))])
+def test_the_state_of_an_nnx_optimizer_is_adopted(make):
+    optimizer = nnx.Optimizer(make(), optax.chain(adamw(), optax.add_noise(1, 1, 0)), wrt=nnx.Param)
+    moments = jax.tree.map(lambda x: x + 1, optimizer.opt_state[0])
+    state = moments, optimizer.opt_state[1]
+    with ji.Engine(small_loss, make(), optimizer.tx, opt_state=state) as engine:
+        assert_same_bits(*(jax.tree.leaves(to_numpy(x)) for x in (engine.opt_state, state)))
+
+
 @pytest.mark.parametrize("written_for", ["module", "state"])
 def test_a_mask_may_be_written_for_the_module_or_for_its_state(written_for):
     model = nnx.Linear(3, 3, bias_init=nnx.initializers.ones, rngs=nnx.Rngs(0))
@@ -194,6 +253,8 @@ def test_changes_that_cannot_be_kept_are_not_silent():
         engine.step(batch(0))
     with ji.Engine(grows, Small(), adamw()) as engine, pytest.raises(ji.Error, match="turns rows"):
         engine.step(batch(0))
+    with pytest.warns(match="share a variable.*nnx.Dict"):
+        ji.Engine(grows, [model := Small(), model.norm], adamw()).close()
 
 
 def test_a_released_checkpoint_with_moments_for_batch_statistics_restores():

@@ -164,6 +164,21 @@ def test_a_step_gets_its_own_engines_weights_as_they_were():
         assert engine.params[...].tolist() == [0.25] * 2
 
 
+def test_an_engine_that_still_reads_anothers_weights_does_not_stop_it():
+    x, start = np.ones(2, "f"), (lambda w, x, other: w @ x * other.sum(), np.ones(2, "f"))
+    with ji.Engine(*start, optax.sgd(0.25)) as online, ji.Engine(*start, optax.sgd(0.0)) as target:
+        online.step(x, x)
+        target.params = online.params
+        with pytest.raises(ji.Error, match=r"has not taken a step.*np\.asarray"):
+            online.step(x, target.params)
+        online.step(x, x)
+        with pytest.raises(ji.Error, match=r"out of date.*first step"):
+            online.step(x, target.params)
+        target.params = np.asarray(online.params) + 1
+        online.step(x, target.params)
+        assert online.params[...].tolist() == [-0.5] * 2
+
+
 def test_lazy_token_ids_do_not_keep_a_table_from_being_tiled():
     table, ids = np.asarray(normal(0, 2000, 64)), tokens(0)
     with ji.stream(lambda w, *, ids: w[ids], table, ji.Config(device_memory=100_000)) as lookup:
