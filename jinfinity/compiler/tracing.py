@@ -88,7 +88,7 @@ def _trace_explicitly(
     for index, spec in enumerate(specs):
         leaves[index] = leaves[index].update(sharding=NamedSharding(given, spec))
     with on_mesh(given):
-        graph, tree = trace(fn, *structure.unflatten(leaves))
+        graph, tree = trace(fn, *jax.tree.unflatten(structure, leaves))
     return _AutoAxes(device_mesh).rewrite(graph), tree
 
 

@@ -85,7 +85,7 @@ def mutable_variables(args: Any) -> list[Any]:
 def write_back(variables: list[Any], values: Mapping[int, jax.Array]) -> None:
     """Replaces some leaves of `variables` in place, by their positions."""
     leaves, tree = jax.tree.flatten(variables)
-    updated = tree.unflatten([values.get(i, leaf) for i, leaf in enumerate(leaves)])
+    updated = jax.tree.unflatten(tree, [values.get(i, leaf) for i, leaf in enumerate(leaves)])
     for variable, new in zip(variables, updated, strict=True):
         variable.update_from_state(new)
 

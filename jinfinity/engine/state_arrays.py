@@ -99,7 +99,7 @@ class StateArrays:
     def _shared_by(self, optimizer: OptimizerProgram) -> list[int]:
         return [len(self._model.weights.names) + index for index in optimizer.shared_state]
 
-    def number_of(self, array: LazyArray) -> int | None:
+    def number_of(self, array: object) -> int | None:
         """Which of these arrays it is, if any."""
         if not (isinstance(array, StateLeaf) and array.owner is self):
             return None

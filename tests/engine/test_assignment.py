@@ -84,6 +84,8 @@ def reset_the_optimizer(loop):
 def trade_weights_and_moments(loop):
     params, mu = loop.params, loop.opt_state.inner_state[1][0].mu
     params[1]["b"], mu[1]["b"] = mu[1]["b"], params[1]["b"]
+    # Beside its old second moment, so large a first one would blow up the weight and its rounding.
+    loop.opt_state.inner_state[1][0].nu[1]["b"] = np.ones(64, "f")
 
 
 def assign_the_same(loop):
@@ -133,7 +135,9 @@ def test_edits_between_steps(clip, settings, devices, tmp_path):
         follow([zero_a_layer, *EDITS], engine, plain, 3e-3 if config.compute_dtype else 1e-5)
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize(
+    "seed", [0, *(pytest.param(x, marks=pytest.mark.exhaustive) for x in (1, 2))]
+)
 def test_random_edits_around_apply_save_and_restore(seed, tmp_path):
     random, plain, x = np.random.default_rng(seed), PlainLoop(injected()), features(9, (8, 64))
     with ji.Engine(
