@@ -4,19 +4,22 @@ A stage's backward call is its `jax.vjp`. Stages differ in which residuals the f
 for it, and the rest is rematerialised:
 
 - "recompute", the default, saves only the stage's inputs.
-- "save products" also saves the results of matrix products with weights. They are a small part of
-  the residuals, and nearly all that is costly to recompute. The planner picks it if there is room.
+- "save attention" also saves attention's output, and a fused kernel's log-sum-exp. At long context
+  these spare the most arithmetic for their size. The scores are never saved.
+- "save products" saves those and the results of matrix products with weights. They are a small part
+  of the residuals, and nearly all that is costly to recompute.
 - "save all" is for a stage with effects, so that a callback fires as often as under `jax.grad`.
 - "fused" is for the last stage, which runs forward and backward in one call.
 
 Stages that compute the same thing, such as a transformer's layers, are differentiated only once.
 """
 
+import weakref
 from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import dataclass
 from itertools import compress
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -30,7 +33,26 @@ from jinfinity.compiler.program import Call, Program, StageCalls
 from jinfinity.compiler.windows import Windowed
 from jinfinity.core.boxes import Window
 
-_Mode = Literal["recompute", "save products", "save all", "fused"]
+_Mode = Literal["recompute", "save attention", "save products", "save all", "fused"]
+
+# The planner differentiates the same stages of a model several times, as it chooses what they save.
+_TEMPLATES = weakref.WeakKeyDictionary[Graph, dict[Hashable, "_Template"]]()
+
+
+class Saved(NamedTuple):
+    """The numbers of the stages that save more than their inputs for the backward pass."""
+
+    products: frozenset[int] = frozenset()
+    attention: frozenset[int] = frozenset()
+
+
+def is_attention(op: Op) -> bool:
+    """Whether an operation that uses no weights is as well worth saving as attention's output.
+
+    It must multiply matrices and, unlike the product that gives the scores, not outgrow its inputs.
+    """
+    made, read = (sum(x.nbytes for x in values) for values in (op.outputs, op.inputs))
+    return made <= read and cost([op]).has_products
 
 
 def forward(model: Windowed, stages: Sequence[Stage], executables: ExecutableCache) -> Program:
@@ -45,18 +67,14 @@ def differentiated(
     stages: Sequence[Stage],
     executables: ExecutableCache,
     trainable: Collection[int],
-    saved_stages: int,
+    saved: Saved,
 ) -> Program:
-    """The program that also gives the gradient of the first output for the `trainable` leaves.
-
-    Args:
-        saved_stages: How many stages save their products, counted back from the last but one.
-    """
+    """The program that also gives the gradient of the first output for the `trainable` leaves."""
     graphs = _graphs(model, stages)
     loss = model.graph.outputs[0]
     dependent = _depending_on(model, trainable)
     keys = CacheKeys(derivatives=True)
-    templates: dict[Hashable, _Template] = {}
+    templates = _TEMPLATES.setdefault(model.graph, {})
     cotangents = {loss: constant(1, loss.dtype)} if loss in dependent else {}
     forwards, backwards = [], []
     for index, graph in reversed(list(enumerate(graphs))):
@@ -65,12 +83,13 @@ def differentiated(
         if not seeded:
             forwards.append(StageCalls(index, "forward", (_call(graph, executables),)))
             continue
-        mode: _Mode = "save products" if index >= len(graphs) - 1 - saved_stages else "recompute"
+        mode: _Mode = "save attention" if index in saved.attention else "recompute"
+        mode = "save products" if index in saved.products else mode
         mode = "save all" if any(op.has_effects for op in graph.ops) else mode
         mode = "fused" if index == len(graphs) - 1 else mode
         active = tuple(i for i, value in enumerate(graph.inputs) if value in dependent)
         weights = tuple(i for i, value in enumerate(graph.inputs) if value in model.windows)
-        key = (keys.graph(graph), active, seeded, weights, mode)
+        key = (keys.graph(graph), active, seeded, weights, mode, executables)
         if key not in templates:
             templates[key] = _template(graph, active, seeded, weights, mode, executables)
         seeds = [cotangents.pop(graph.outputs[i]) for i in seeded]
@@ -89,7 +108,7 @@ def differentiated(
         if forward:
             forwards.append(StageCalls(index, "forward", (forward,)))
         backwards.append(StageCalls(index, "backward", tuple(calls), gradients))
-    return _program(model, stages, [*reversed(forwards), *backwards], saved_stages)
+    return _program(model, stages, [*reversed(forwards), *backwards], len(saved.products))
 
 
 def _call(graph: Graph, executables: ExecutableCache) -> Call:
@@ -223,7 +242,7 @@ def _template(
     else:
         seeds = joint.inputs[len(graph.inputs) :]
         windows = [joint.inputs[i] for i in weights]
-        early, late = _split_at_residuals(joint, seeds, windows, saves_all=mode == "save all")
+        early, late = _split_at_residuals(joint, seeds, windows, mode)
         late = needed(late, wanted)
         residuals = [value for value in external(late, wanted) if value.producer]
         early = needed(early, [*values, *residuals])
@@ -233,12 +252,12 @@ def _template(
 
 
 def _split_at_residuals(
-    joint: Graph, seeds: Sequence[Value], weights: Sequence[Value], *, saves_all: bool
+    joint: Graph, seeds: Sequence[Value], weights: Sequence[Value], mode: _Mode
 ) -> tuple[Sequence[Op], Sequence[Op]]:
     """The operations of the forward and backward calls. Rematerialised ones are in both."""
     seeded = set(seeds)
     # What is computed from weights and constants alone is never worth saving.
-    cheap = set(weights)
+    cheap, views = set(weights), set(weights)
     early, late = [], []
     for op in joint.ops:
         if not seeded.isdisjoint(op.inputs):
@@ -248,7 +267,16 @@ def _split_at_residuals(
         early.append(op)
         if not op.has_effects and all(x in cheap or x.constant is not None for x in op.inputs):
             cheap.update(op.outputs)
+            views.update(() if views.isdisjoint(op.inputs) else op.outputs)
             late.append(op)
-        elif not saves_all and (cheap.isdisjoint(op.inputs) or not cost([op]).has_products):
+        elif not _is_saved(op, mode, uses_weights=not views.isdisjoint(op.inputs)):
             late.append(op)
     return early, late
+
+
+def _is_saved(op: Op, mode: _Mode, *, uses_weights: bool) -> bool:
+    if mode == "save all":
+        return True
+    if uses_weights:
+        return mode == "save products" and cost([op]).has_products
+    return is_attention(op)

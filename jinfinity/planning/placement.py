@@ -42,7 +42,7 @@ _DEEP_POOL = 4
 _SHALLOW_POOL = 2
 # On an accelerator, transfers are issued this many stages before the one that they are for.
 _STAGES_AHEAD = 2
-_GOLDEN_RATIO = (1 + 5**0.5) / 2
+GOLDEN_RATIO = (1 + 5**0.5) / 2
 
 
 @dataclass(frozen=True, eq=False)
@@ -118,14 +118,20 @@ class ShortfallError(Exception):
 
 
 def place(
-    work: Workload, budgets: Budgets, config: Config, current: Placement | None, hardware: Hardware
+    work: Workload,
+    budgets: Budgets,
+    config: Config,
+    current: Placement | None,
+    hardware: Hardware,
+    reserved: int = 0,
 ) -> ExecutionPlan:
     """Fits `work` into the budgets, or raises `ShortfallError`.
 
     Args:
         current: Where existing state is. A forward pass leaves it there if it can.
+        reserved: The bytes of the device that go to weights and state before any activation.
     """
-    placer = _Placer(work, budgets, config, hardware)
+    placer = _Placer(work, budgets, config, hardware, reserved)
     with contextlib.suppress(ShortfallError):
         return placer.place(runs_ahead=True, current=current) if current else placer.resident()
     try:
@@ -135,7 +141,7 @@ def place(
     if work.optimizer and tiers_are_auto(config):
         with contextlib.suppress(ShortfallError):
             choices.append(placer.place(runs_ahead=True, weights_first=True))
-    return fastest(choices, hardware)
+    return _fastest(choices, hardware)
 
 
 def tiers_are_auto(config: Config) -> bool:
@@ -146,7 +152,7 @@ def tiers_are_auto(config: Config) -> bool:
     return config.param_tier == config.optimizer_tier == "auto"
 
 
-def fastest(choices: Sequence[ExecutionPlan], hardware: Hardware) -> ExecutionPlan:
+def _fastest(choices: Sequence[ExecutionPlan], hardware: Hardware) -> ExecutionPlan:
     """The first of the plans that simulate within 1% of the fastest."""
     if len(choices) == 1:
         return choices[0]
@@ -156,8 +162,9 @@ def fastest(choices: Sequence[ExecutionPlan], hardware: Hardware) -> ExecutionPl
 
 class _Placer:
     def __init__(
-        self, work: Workload, budgets: Budgets, config: Config, hardware: Hardware
+        self, work: Workload, budgets: Budgets, config: Config, hardware: Hardware, reserved: int
     ) -> None:
+        self._reserved = reserved
         self._work = work
         self._budgets = budgets
         self._config = config
@@ -203,17 +210,19 @@ class _Placer:
             settings |= {slot: current.tiers[slot] for slot in self._work.layout.slots()}
         minimal = self._draft(settings, set(), set())
         use = self._device_use(minimal[0], trials := self._trials(minimal[0]))
-        room = self._budgets.device_memory - stored_bytes(minimal[0].tiers, "device")
+        stored = stored_bytes(minimal[0].tiers, "device")
+        room = self._budgets.device_memory - stored
         room -= self._lookahead(trials) if runs_ahead else 0
 
         kept = set()
         if self._config.activation_tier == "auto":
             idle = self._work.idle_spans
+            most = room - max(self._reserved - stored, 0)
             size_of = self._work.program.device_bytes
             # A small activation is not worth a transfer, and a short wait cannot hide one.
             for value in sorted(idle, key=lambda x: size_of(x) * sum(b - a for a, b in idle[x])):
                 spans = [use[a + 1 : b + 1] for a, b in idle[value]]
-                if all(span.max() + size_of(value) <= room for span in spans):
+                if all(span.max() + size_of(value) <= most for span in spans):
                     kept.add(self._work.activations[value])
                     for span in spans:
                         span += size_of(value)
@@ -402,7 +411,7 @@ def _by_priority(work: Workload) -> list[Chunk]:
     if work.optimizer:
         return list(chunks)
     uses = Counter(x for visit in work.program.visits for x in work.chunks_read_by(visit))
-    spacing = {chunk: index * _GOLDEN_RATIO % 1 for index, chunk in enumerate(chunks)}
+    spacing = {chunk: index * GOLDEN_RATIO % 1 for index, chunk in enumerate(chunks)}
     return sorted(chunks, key=lambda x: (not work.layout.is_mutable(x), -uses[x], spacing[x]))
 
 

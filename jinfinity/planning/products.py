@@ -1,22 +1,59 @@
-"""Chooses the stages that save their matrix products, in place of recomputing them."""
+"""Chooses the stages that save their matrix products, in place of recomputing them.
+
+This module says only *which* stages save. What they save is an activation like any other, which
+`placement.py` keeps on the device, or else sends to the host or the disk. Starting from the plan
+that recomputes everything, it tries a few candidates, and takes each that simulates faster:
+
+1. The last stages save as much as fits the device: beside the state that is stored there, and then
+   in place of half or all of that.
+2. Stages at even intervals among the rest save as much as the link can carry off during the forward
+   pass: into the host's spare memory, and then to the disk.
+
+At long context, all stages save attention's output before any saves its other products.
+
+Saving changes how XLA fuses a stage, and so its rounding. Forcing weights or optimizer state to the
+host or to the disk must change no bit, so the choice may not depend on which of the two was named.
+Step 1 then goes by the device's room alone. Step 2 simulates both, and must suit each that fits.
+"""
 
 import bisect
 import contextlib
+import dataclasses
 import itertools
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
+from jinfinity.compiler.autodiff import Saved as Saved
+from jinfinity.compiler.autodiff import is_attention
+from jinfinity.compiler.costs import cost
+from jinfinity.compiler.graph import Op
 from jinfinity.config import Config
 from jinfinity.memory.budgets import Budgets
 from jinfinity.planning import placement
 from jinfinity.planning.hardware import Hardware
-from jinfinity.planning.placement import ExecutionPlan, ShortfallError
-from jinfinity.planning.simulation import COMPUTE
+from jinfinity.planning.placement import GOLDEN_RATIO, ExecutionPlan, ShortfallError
+from jinfinity.planning.simulation import COMPUTE, traffic
 from jinfinity.planning.work import Placement, Workload
 
-Saved = int
-"""How many stages save their products, counted back from the last but one."""
+NONE_SAVED = Saved()
 
-NONE_SAVED: Saved = 0
+# The least gain for which a plan may write more to the SSD, and for which it may differ otherwise.
+_WORTH_WEAR, _WORTH_A_CHANGE = 1.05, 1.01
+# Saving attention alone means compiling a third form of each stage, so it must pay this much more.
+_ATTENTION_FIRST = 2
+
+
+class _Option(NamedTuple):
+    """What one stage could save: its attention alone, or all its products.
+
+    Attributes:
+        nbytes: An estimate for one device and all micro-batches, beyond the stage's other option.
+    """
+
+    is_attention: bool
+    stage: int
+    nbytes: int
 
 
 def with_saved_products(
@@ -27,36 +64,166 @@ def with_saved_products(
     current: Placement | None,
     hardware: Hardware,
 ) -> ExecutionPlan:
-    """Lets the last stages save their products, as many as the device has room for.
-
-    They may push state off it, if that is faster.
+    """The plan in which stages save their products wherever that makes the step faster.
 
     Args:
         plain: The plan in which every stage is recomputed.
         saving: Gives the workload of the same stages, with some of them saving their products.
     """
-    program = plain.work.program
-    spare = budgets.device_memory - plain.working_bytes
-    may_keep = config.activation_tier in ("auto", "device")
-    if not may_keep or len(program.stages) < 2 or _offloads_activations(plain):
+    options = _options(plain.work, config.micro_batches)
+    if config.activation_tier not in ("auto", "device") or not options:
         return plain
-    shards = plain.work.device_mesh.count
-    sizes = [config.micro_batches * x.product_bytes // shards for x in program.stages[-2::-1]]
-    # One more is on its way to the backward pass.
-    needs = [total + max(sizes) for total in itertools.accumulate(sizes)]
-    if is_auto := placement.tiers_are_auto(config):
+    chooser = _Chooser(saving, budgets, config, current, hardware)
+    plan, kept = chooser.keep(plain, options)
+    if config.activation_tier == "device" or len(kept) == len(options):
+        return plan
+    # Evenly spaced, they keep the link busy without piling up on the device.
+    rest = sorted(options[len(kept) :], key=lambda x: (not x.is_attention, x.stage * GOLDEN_RATIO % 1))
+    return chooser.move(plan, kept, rest)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Chooser:
+    saving: Callable[[Saved], Workload]
+    budgets: Budgets
+    config: Config
+    current: Placement | None
+    hardware: Hardware
+
+    def keep(
+        self, plain: ExecutionPlan, options: Sequence[_Option]
+    ) -> tuple[ExecutionPlan, Sequence[_Option]]:
+        """Step 1: the plan with the first few of `options` saved on the device, and those."""
+        best, kept = plain, options[:0]
+        if _offloads_activations(plain):
+            return best, kept
+        # One more is on its way to the backward pass.
+        spare = self.budgets.device_memory - plain.working_bytes - max(x.nbytes for x in options)
+        state = plain.stored("device")
+        if not placement.tiers_are_auto(self.config):
+            is_forced = "device" in (self.config.param_tier, self.config.optimizer_tier)
+            # The estimate omits what else a stage then saves, and each attempt means compiling.
+            for chosen in _halving(_within(options, spare - state * is_forced)):
+                plan = self._place(self._work(chosen))
+                if plan and not _offloads_activations(plan):
+                    return plan, chosen
+            return best, kept
         displaces = not plain.placement.on_device.issuperset(plain.work.layout.own.chunks)
-        displaces = displaces and plain.forecast(hardware).bottleneck == COMPUTE
-    else:
-        displaces = "device" not in (config.param_tier, config.optimizer_tier)
-    saved_stages = bisect.bisect(needs, spare - (0 if displaces else plain.stored("device")))
-    # The estimate omits what else a stage then saves, and each attempt means compiling.
-    for count in (x for x in (saved_stages, saved_stages // 2) if any(sizes[:x])):
+        displaces = displaces and plain.forecast(self.hardware).bottleneck == COMPUTE
+        for reserved in (state, state // 2, 0) if displaces else (state,):
+            if len(chosen := _within(options, spare - reserved)) > len(kept):
+                plan = self._place(self._work(chosen), reserved)
+                if not (plan and self._gain(best, plan) > _WORTH_A_CHANGE):
+                    break
+                best, kept = plan, chosen
+        return best, kept
+
+    def move(
+        self, plan: ExecutionPlan, kept: Sequence[_Option], rest: Sequence[_Option]
+    ) -> ExecutionPlan:
+        """Step 2: `plan`, which saves `kept`, or a faster one that saves some of `rest` too."""
+        if placement.tiers_are_auto(self.config):
+            return self._moved({self: plan}, kept, rest, self.config.nvme_dir is not None) or plan
+        plans = {x: found for x in self._alternatives() if (found := x._place(plan.work))}
+        if plans and (moved := self._moved(plans, kept, rest, has_disk=False)):
+            return self._place(moved.work, moved.stored("device")) or plan
+        return plan
+
+    def _moved(
+        self,
+        plans: dict["_Chooser", ExecutionPlan],
+        kept: Sequence[_Option],
+        rest: Sequence[_Option],
+        has_disk: bool,
+    ) -> ExecutionPlan | None:
+        """A plan that saves more, and is faster than one of `plans` and slower than none."""
+        hardware, first = self.hardware, next(iter(plans.values()))
+        local = len(first.work.device_mesh.local)
+        on_host = min(self.budgets.host_memory - x.host_bytes for x in plans.values()) / local
+        if not has_disk and not _within(rest, on_host):
+            return None
+        forward = first.forecast(hardware).arithmetic / 3
+        rate = min(hardware.shared_link_rate(local), hardware.host_rate / 2 / local)
+        carried = forward * rate if hardware.has_link else math.inf
+        to_host = _within(rest, min(carried, on_host))
+        to_disk = _within(rest, min(carried, on_host + forward * hardware.write_rate / local))
+        best = None
+        for attempts in _halving(to_host), [to_disk] * (has_disk and to_disk != to_host):
+            for chosen in attempts:
+                if faster := self._faster(plans, self._work([*kept, *chosen])):
+                    plans, best = faster, next(iter(faster.values()))
+                    break
+        return best
+
+    def _faster(
+        self, plans: dict["_Chooser", ExecutionPlan], work: Workload
+    ) -> dict["_Chooser", ExecutionPlan] | None:
+        found, gains = {}, []
+        for chooser, old in plans.items():
+            new = chooser._place(work, old.stored("device"))
+            if new is None or (gain := self._gain(old, new)) < 1:
+                return None
+            found[chooser] = new
+            gains.append(gain)
+        return found if max(gains) > _WORTH_A_CHANGE else None
+
+    def _alternatives(self) -> list["_Chooser"]:
+        """A chooser for each way to force the same slots to the host or to the disk."""
+        config = self.config
+        settings = config.param_tier, config.optimizer_tier
+        tiers = itertools.product(*(("host", "nvme") if x in ("host", "nvme") else (x,) for x in settings))
+        configs = (
+            dataclasses.replace(config, param_tier=x, optimizer_tier=y, nvme_dir="unused")
+            for x, y in tiers
+        )
+        return [dataclasses.replace(self, config=x, current=None) for x in configs]
+
+    def _gain(self, old: ExecutionPlan, new: ExecutionPlan) -> float:
+        """How many times as fast `new` is, or 0 if that is not worth the SSD's wear."""
+        gain = old.forecast(self.hardware).seconds / new.forecast(self.hardware).seconds
+        wears = traffic(new.steady).written > traffic(old.steady).written
+        return 0 if wears and gain < _WORTH_WEAR else gain
+
+    def _work(self, chosen: Sequence[_Option]) -> Workload:
+        products = frozenset(x.stage for x in chosen if not x.is_attention)
+        return self.saving(Saved(products, frozenset(x.stage for x in chosen) - products))
+
+    def _place(self, work: Workload, reserved: int = 0) -> ExecutionPlan | None:
         with contextlib.suppress(ShortfallError):
-            plan = placement.place(saving(count), budgets, config, current, hardware)
-            if not _offloads_activations(plan):
-                return placement.fastest([plan, plain], hardware) if is_auto else plan
-    return plain
+            return placement.place(work, self.budgets, self.config, self.current, self.hardware, reserved)
+        return None
+
+
+def _options(work: Workload, micro_batches: int) -> list[_Option]:
+    """What the stages could save, in the order in which it deserves the device."""
+    options = []
+    for index, stage in reversed(list(enumerate(work.program.stages[:-1]))):
+        products = [op for op in stage.users if cost([op]).has_products]
+        attention = [op for op in stage.ops if op not in stage.users and is_attention(op)]
+        is_apart = _flops_a_byte(attention) > _ATTENTION_FIRST * _flops_a_byte(products)
+        parts = {True: attention, False: products} if is_apart else {False: products + attention}
+        for is_alone, ops in parts.items():
+            if nbytes := _nbytes(ops) * micro_batches // work.device_mesh.count:
+                options.append(_Option(is_alone, index, nbytes))
+    return sorted(options, key=lambda x: not x.is_attention)
+
+
+def _nbytes(ops: Sequence[Op]) -> int:
+    return sum(value.nbytes for op in ops for value in op.outputs)
+
+
+def _flops_a_byte(ops: Sequence[Op]) -> float:
+    total = cost(ops)
+    return (total.flops + total.half_flops) / max(_nbytes(ops), 1)
+
+
+def _within(options: Sequence[_Option], nbytes: float) -> Sequence[_Option]:
+    """As many of the first `options` as fit in `nbytes`."""
+    return options[: bisect.bisect(list(itertools.accumulate(x.nbytes for x in options)), nbytes)]
+
+
+def _halving(options: Sequence[_Option]) -> list[Sequence[_Option]]:
+    return [x for x in (options, options[: len(options) // 2]) if x]
 
 
 def _offloads_activations(plan: ExecutionPlan) -> bool:
