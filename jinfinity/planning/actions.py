@@ -445,16 +445,16 @@ class Schedule:
                     claimed["device" if isinstance(place, Register) else "pool"] += place.nbytes
         # Before the first run and after the last, there is no run to get ahead of.
         between = spans[1:-1] or [Counter()]
-        device = max(x["device"] + x["scratch"] for x in between)
-        return Turnover(device, max(x["pool"] for x in between), max(x["pinned"] for x in between))
+        return Turnover(*(max(x[kind] for x in between) for kind in Turnover._fields))
 
     def __str__(self) -> str:
         return "\n".join(map(str, self.actions))
 
 
 class Turnover(NamedTuple):
-    """The memory that one stage claims: on each device, in the host's pool, and pinned by XLA."""
+    """What one stage claims: a device's registers and scratch, the pool, and XLA's pinned memory."""
 
     device: int
+    scratch: int
     pool: int
     pinned: int

@@ -229,6 +229,7 @@ class _Placer:
 
         # What the calls and those activations leave is for stored state.
         room -= int(use.max())
+        idle_memory = _idle_during_updates(trials, use)
         resident, transient = set[Chunk](), 0
         for slot in map(self._work.compute_slot, self._chunks) if weights_first else ():
             if settings[slot] == "auto" and slot.resting <= room:
@@ -243,7 +244,7 @@ class _Placer:
             passes = self._work.passes[group[0]]
             extra = sum(chunk.gradient.resting for chunk in group if passes)
             scratches = (self._work.scratch_bytes(group, x, frozenset(slots)) for x in passes)
-            extra += max(scratches, default=0)
+            extra += max(scratches, default=0) - idle_memory.get(group[0], 0)
             if size + max(transient, extra) <= room:
                 resident.update(group)
                 room, transient = room - size, max(transient, extra)
@@ -366,8 +367,11 @@ class _Placer:
 
     def _ahead(self, trials: list[Schedule]) -> Turnover:
         """On an accelerator, the memory of the stages whose transfers are issued in advance."""
-        turnovers = zip(*(trial.turnover for trial in trials), strict=True)
-        return Turnover(*(_STAGES_AHEAD * max(sizes) for sizes in turnovers))
+        device, scratch, pool, pinned = map(max, zip(*(x.turnover for x in trials), strict=True))
+        # Only the next stage is issued itself, and so has its scratch.
+        return Turnover(
+            _STAGES_AHEAD * device, scratch, _STAGES_AHEAD * pool, _STAGES_AHEAD * pinned
+        )
 
     def _pinned_bytes(self, trials: list[Schedule], *, runs_ahead: bool) -> int:
         """Pinned memory for copies to the host: the largest one, or up to a 16th of the host."""
@@ -390,7 +394,8 @@ class _Placer:
     def _lookahead(self, trials: list[Schedule]) -> int:
         """Device memory to prefetch the next visit's inputs while the last gradients leave."""
         if self._hardware.has_link:
-            return self._ahead(trials).device
+            ahead = self._ahead(trials)
+            return ahead.device + ahead.scratch
         sizes = [0]
         for visit in self._work.program.visits:
             weights = sum(chunk.weights.payload for chunk in self._work.chunks_read_by(visit))
@@ -398,6 +403,20 @@ class _Placer:
             values = (*visit.gradients.values(), *activations)
             sizes.append(weights + sum(map(self._work.program.device_bytes, values)))
         return max(sizes)
+
+
+def _idle_during_updates(trials: list[Schedule], use: np.ndarray) -> dict[Chunk, int]:
+    """For each group's first chunk, how far the device is below its peak when that is optimized."""
+    idle: dict[Chunk, int] = {}
+    below = (use.max() - use).tolist()
+    for trial in trials:
+        position = 0
+        for action in trial.actions:
+            position += isinstance(action, Run)
+            if isinstance(action, Optimize):
+                chunk = action.group[0].chunk
+                idle[chunk] = min(idle.get(chunk, _ENDLESS), below[position])
+    return idle
 
 
 def _by_priority(work: Workload) -> list[Chunk]:

@@ -78,7 +78,9 @@ def with_saved_products(
     if config.activation_tier == "device" or len(kept) == len(options):
         return plan
     # Evenly spaced, they keep the link busy without piling up on the device.
-    rest = sorted(options[len(kept) :], key=lambda x: (not x.is_attention, x.stage * GOLDEN_RATIO % 1))
+    rest = sorted(
+        options[len(kept) :], key=lambda x: (not x.is_attention, x.stage * GOLDEN_RATIO % 1)
+    )
     return chooser.move(plan, kept, rest)
 
 
@@ -171,7 +173,9 @@ class _Chooser:
         """A chooser for each way to force the same slots to the host or to the disk."""
         config = self.config
         settings = config.param_tier, config.optimizer_tier
-        tiers = itertools.product(*(("host", "nvme") if x in ("host", "nvme") else (x,) for x in settings))
+        tiers = itertools.product(
+            *(("host", "nvme") if x in ("host", "nvme") else (x,) for x in settings)
+        )
         configs = (
             dataclasses.replace(config, param_tier=x, optimizer_tier=y, nvme_dir="unused")
             for x, y in tiers
@@ -190,7 +194,9 @@ class _Chooser:
 
     def _place(self, work: Workload, reserved: int = 0) -> ExecutionPlan | None:
         with contextlib.suppress(ShortfallError):
-            return placement.place(work, self.budgets, self.config, self.current, self.hardware, reserved)
+            return placement.place(
+                work, self.budgets, self.config, self.current, self.hardware, reserved
+            )
         return None
 
 
