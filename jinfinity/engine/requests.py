@@ -11,7 +11,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import PartitionSpec, Sharding
+from jax.sharding import PartitionSpec
 from jax.tree_util import PyTreeDef
 
 from jinfinity.compiler.graph import Graph
@@ -96,8 +96,7 @@ def step_request(
         return results, _new_variables(weights, params, changed)
 
     graph, tree = _trace(step, "loss_fn", weights, args, variables)
-    shardings = input_shardings(args, batches.in_batch, weights.device_mesh)
-    request = _request(graph, weights, args, shardings, variables)
+    request = _request(graph, weights, args, batches.in_batch, variables)
     inputs = graph.inputs[len(request.names) :]
     old = dict(zip(variables, inputs[len(args.arrays) :], strict=True))
     new = zip(changed, graph.outputs[len(graph.outputs) - len(changed) :], strict=True)
@@ -115,16 +114,21 @@ def step_request(
 
 
 def forward_request(
-    fn: Callable[..., Any],
-    weights: Weights,
-    args: Arguments,
-    shardings: Sequence[Sharding],
-    held: Collection[int],
+    fn: Callable[..., Any], weights: Weights, args: Arguments, in_batch: int, held: Collection[int]
 ) -> TracedCall:
-    """Traces `fn(params, *args)`. `held` are the variables that are outside the tiers."""
+    """Traces `fn` on the weights and `args`, the last of which is a dict of keyword arguments.
+
+    Args:
+        in_batch: How many of the arguments' arrays are rows of a batch.
+        held: The variables that are outside the tiers.
+    """
+
+    def forward(params: Any, *args: Any) -> Any:
+        return fn(params, *args[:-1], **args[-1])
+
     variables = tuple(sorted(held))
-    graph, tree = _trace(fn, "The function", weights, args, variables)
-    return TracedCall(_request(graph, weights, args, shardings, variables), tree, variables)
+    graph, tree = _trace(forward, "The function", weights, args, variables)
+    return TracedCall(_request(graph, weights, args, in_batch, variables), tree, variables)
 
 
 def _trace(
@@ -146,12 +150,9 @@ def _trace(
 
 
 def _request(
-    graph: Graph,
-    weights: Weights,
-    args: Arguments,
-    shardings: Sequence[Sharding],
-    variables: Sequence[int],
+    graph: Graph, weights: Weights, args: Arguments, in_batch: int, variables: Sequence[int]
 ) -> PlanRequest:
+    shardings = input_shardings(args, in_batch, weights.device_mesh)
     replicated = [weights.device_mesh.sharding()] * len(variables)
     count = len(args.streamed)
     names = [*weights.names, *["a streamed argument"] * count]
