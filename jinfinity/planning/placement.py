@@ -80,6 +80,10 @@ class ExecutionPlan:
         return {put.source for put in puts if isinstance(put.source, Slot)}
 
     @property
+    def device_bytes(self) -> int:
+        return self.stored("device") + self.working_bytes
+
+    @property
     def host_bytes(self) -> int:
         return self.stored("host") + self.pool_bytes + self.scratch_bytes
 

@@ -142,13 +142,16 @@ class _Chooser:
         hardware, first = self.hardware, next(iter(plans.values()))
         local = len(first.work.device_mesh.local)
         on_host = min(self.budgets.host_memory - x.host_bytes for x in plans.values()) / local
-        if not has_disk and not _within(rest, on_host):
+        # The estimates are on the safe side, so step 1 may have left some of the device.
+        free = self.budgets.device_memory - max(x.device_bytes for x in plans.values())
+        if not has_disk and not _within(rest, free + on_host):
             return None
         forward = first.forecast(hardware).arithmetic / 3
         rate = min(hardware.shared_link_rate(local), hardware.host_rate / 2 / local)
         carried = forward * rate if hardware.has_link else math.inf
-        to_host = _within(rest, min(carried, on_host))
-        to_disk = _within(rest, min(carried, on_host + forward * hardware.write_rate / local))
+        to_host = _within(rest, free + min(carried, on_host))
+        written = forward * hardware.write_rate / local
+        to_disk = _within(rest, free + min(carried, on_host + written))
         best = None
         for attempts in _halving(to_host), [to_disk] * (has_disk and to_disk != to_host):
             for chosen in attempts:
