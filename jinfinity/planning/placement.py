@@ -5,7 +5,8 @@ Otherwise a trial schedule with everything offloaded shows the least that the de
 remainder of its budget is handed out in this order:
 
 1. Room to prefetch, so that transfers overlap compute.
-2. Activations, starting with the small ones that are soon needed again.
+2. Activations, starting with the small ones that are soon needed again. They leave what
+   the caller has reserved for 3.
 3. Whole chunks with their optimizer state, or weights alone, whichever simulates faster.
 
 The host first gets its pool of buffers. Then it takes activations, weights and optimizer state,
