@@ -452,7 +452,7 @@ class Schedule:
 
 
 class Turnover(NamedTuple):
-    """What one stage claims: a device's registers and scratch, the pool, and XLA's pinned memory."""
+    """What one stage claims: registers and scratch on a device, the pool, and pinned memory."""
 
     device: int
     scratch: int

@@ -38,8 +38,8 @@ from jinfinity.planning.work import Placement, Workload
 
 NONE_SAVED = Saved()
 
-# The least gain for which a plan may write more to the SSD, and for which it may differ otherwise.
-_WORTH_WEAR, _WORTH_A_CHANGE = 1.05, 1.01
+# The least gains for which a plan writes more to the SSD, and for which it moves products at all.
+_WORTH_WEAR, _WORTH_MOVING = 1.05, 1.01
 # Saving attention alone means compiling a third form of each stage, so it must pay this much more.
 _ATTENTION_FIRST = 2
 
@@ -70,8 +70,8 @@ def with_saved_products(
         plain: The plan in which every stage is recomputed.
         saving: Gives the workload of the same stages, with some of them saving their products.
     """
-    options = _options(plain.work, config.micro_batches)
-    if config.activation_tier not in ("auto", "device") or not options:
+    may_save = config.activation_tier in ("auto", "device")
+    if not (may_save and (options := _options(plain.work, config.micro_batches))):
         return plain
     chooser = _Chooser(saving, budgets, config, current, hardware)
     plan, kept = chooser.keep(plain, options)
@@ -104,21 +104,24 @@ class _Chooser:
         state = plain.stored("device")
         if not placement.tiers_are_auto(self.config):
             is_forced = "device" in (self.config.param_tier, self.config.optimizer_tier)
-            # The estimate omits what else a stage then saves, and each attempt means compiling.
-            for chosen in _halving(_within(options, spare - state * is_forced)):
-                plan = self._place(self._work(chosen))
-                if plan and not _offloads_activations(plan):
-                    return plan, chosen
-            return best, kept
+            return self._kept(_within(options, spare - state * is_forced)) or (best, kept)
         displaces = not plain.placement.on_device.issuperset(plain.work.layout.own.chunks)
         displaces = displaces and plain.forecast(self.hardware).bottleneck == COMPUTE
         for reserved in (state, state // 2, 0) if displaces else (state,):
             if len(chosen := _within(options, spare - reserved)) > len(kept):
-                plan = self._place(self._work(chosen), reserved)
-                if not (plan and self._gain(best, plan) > _WORTH_A_CHANGE):
+                found = self._kept(chosen)
+                if not (found and self._gain(best, found[0]) > 1):
                     break
-                best, kept = plan, chosen
+                best, kept = found
         return best, kept
+
+    def _kept(self, options: Sequence[_Option]) -> tuple[ExecutionPlan, Sequence[_Option]] | None:
+        # The estimate omits what else a stage then saves, and each attempt means compiling.
+        for chosen in _halving(options):
+            plan = self.place(self._work(chosen))
+            if plan and not _offloads_activations(plan):
+                return plan, chosen
+        return None
 
     def move(
         self, plan: ExecutionPlan, kept: Sequence[_Option], rest: Sequence[_Option]
@@ -126,9 +129,9 @@ class _Chooser:
         """Step 2: `plan`, which saves `kept`, or a faster one that saves some of `rest` too."""
         if placement.tiers_are_auto(self.config):
             return self._moved({self: plan}, kept, rest, self.config.nvme_dir is not None) or plan
-        plans = {x: found for x in self._alternatives() if (found := x._place(plan.work))}
+        plans = {x: found for x in self._alternatives() if (found := x.place(plan.work))}
         if plans and (moved := self._moved(plans, kept, rest, has_disk=False)):
-            return self._place(moved.work, moved.stored("device")) or plan
+            return self.place(moved.work, moved.stored("device")) or plan
         return plan
 
     def _moved(
@@ -165,12 +168,12 @@ class _Chooser:
     ) -> dict["_Chooser", ExecutionPlan] | None:
         found, gains = {}, []
         for chooser, old in plans.items():
-            new = chooser._place(work, old.stored("device"))
+            new = chooser.place(work, old.stored("device"))
             if new is None or (gain := self._gain(old, new)) < 1:
                 return None
             found[chooser] = new
             gains.append(gain)
-        return found if max(gains) > _WORTH_A_CHANGE else None
+        return found if max(gains) > _WORTH_MOVING else None
 
     def _alternatives(self) -> list["_Chooser"]:
         """A chooser for each way to force the same slots to the host or to the disk."""
@@ -189,13 +192,15 @@ class _Chooser:
         """How many times as fast `new` is, or 0 if that is not worth the SSD's wear."""
         gain = old.forecast(self.hardware).seconds / new.forecast(self.hardware).seconds
         wears = traffic(new.steady).written > traffic(old.steady).written
-        return 0 if wears and gain < _WORTH_WEAR else gain
+        # With a forced tier there may be no disk at all.
+        is_worth_it = gain >= _WORTH_WEAR and placement.tiers_are_auto(self.config)
+        return 0 if wears and not is_worth_it else gain
 
     def _work(self, chosen: Sequence[_Option]) -> Workload:
         products = frozenset(x.stage for x in chosen if not x.is_attention)
         return self.saving(Saved(products, frozenset(x.stage for x in chosen) - products))
 
-    def _place(self, work: Workload, reserved: int = 0) -> ExecutionPlan | None:
+    def place(self, work: Workload, reserved: int = 0) -> ExecutionPlan | None:
         with contextlib.suppress(ShortfallError):
             return placement.place(
                 work, self.budgets, self.config, self.current, self.hardware, reserved
@@ -208,7 +213,8 @@ def _options(work: Workload, micro_batches: int) -> list[_Option]:
     options = []
     for index, stage in reversed(list(enumerate(work.program.stages[:-1]))):
         products = [op for op in stage.users if cost([op]).has_products]
-        attention = [op for op in stage.ops if op not in stage.users and is_attention(op)]
+        users = set(stage.users)
+        attention = [op for op in stage.ops if op not in users and is_attention(op)]
         is_apart = _flops_a_byte(attention) > _ATTENTION_FIRST * _flops_a_byte(products)
         parts = {True: attention, False: products} if is_apart else {False: products + attention}
         for is_alone, ops in parts.items():
