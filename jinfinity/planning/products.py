@@ -5,7 +5,7 @@ This module says only *which* stages save. What they save is an activation like 
 that recomputes everything, it tries a few candidates, and takes each that simulates faster:
 
 1. The last stages save as much as fits the device: beside the state that is stored there, and then
-   in place of half or all of that.
+   in place of half or all of that. If none gains, state may take the place of activations instead.
 2. Stages at even intervals among the rest save as much as the link can carry off during the forward
    pass: into the host's spare memory, and then to the disk.
 
@@ -77,6 +77,8 @@ def with_saved_products(
     plan, kept = chooser.keep(plain, options)
     if config.activation_tier == "device" or len(kept) == len(options):
         return plan
+    if not kept and hardware.has_link and placement.tiers_are_auto(config):
+        plan = chooser.with_more_state(plan)
     # Evenly spaced, they keep the link busy without piling up on the device.
     rest = sorted(
         options[len(kept) :], key=lambda x: (not x.is_attention, x.stage * GOLDEN_RATIO % 1)
@@ -122,6 +124,16 @@ class _Chooser:
             if plan and not _offloads_activations(plan):
                 return plan, chosen
         return None
+
+    def with_more_state(self, plan: ExecutionPlan) -> ExecutionPlan:
+        """`plan`, or a faster one in which half of the activations leave the device to state."""
+        work, tiers = plan.work, plan.placement.tiers
+        staying = (value for value, slot in work.activations.items() if slot not in tiers)
+        freed = sum(map(work.program.device_bytes, staying)) // 2
+        if not freed or plan.placement.on_device.issuperset(work.layout.own.chunks):
+            return plan
+        other = self.place(work, plan.stored("device") + freed)
+        return other if other and self._gain(plan, other) > _WORTH_MOVING else plan
 
     def move(
         self, plan: ExecutionPlan, kept: Sequence[_Option], rest: Sequence[_Option]

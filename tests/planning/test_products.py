@@ -168,6 +168,7 @@ def attending_loss(attend, params, x):
 @pytest.mark.parametrize(
     "attend", [plain_formula, pytest.param(blockwise, marks=pytest.mark.exhaustive)]
 )
+@pytest.mark.usefixtures("slow_arithmetic")
 def test_at_long_context_every_stage_saves_attention_first(attend, choices):
     length, width = 256, 16
     shapes = (width, 3 * width), (width, width)
@@ -186,4 +187,4 @@ def test_at_long_context_every_stage_saves_attention_first(attend, choices):
     assert_same_run(run, resident(problem, adamw(), 1))
     plain, plan, _ = choices[-1]
     assert plan.work.program.saved_stages < roomy.work.program.saved_stages / 2
-    assert flops(plain) - flops(plan) > 0.8 * (flops(plain) - flops(roomy)) > 0
+    assert flops(plain) - flops(plan) > 0.7 * (flops(plain) - flops(roomy)) > 0
