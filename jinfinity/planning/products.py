@@ -28,7 +28,7 @@ from jinfinity.compiler.autodiff import Saved as Saved
 from jinfinity.compiler.autodiff import is_attention
 from jinfinity.compiler.costs import cost
 from jinfinity.compiler.graph import Op
-from jinfinity.config import Config
+from jinfinity.config import Config, Tier
 from jinfinity.memory.budgets import Budgets
 from jinfinity.planning import placement
 from jinfinity.planning.hardware import Hardware
@@ -191,9 +191,8 @@ class _Chooser:
         """A chooser for each way to force the same slots to the host or to the disk."""
         config = self.config
         settings = config.param_tier, config.optimizer_tier
-        tiers = itertools.product(
-            *(("host", "nvme") if x in ("host", "nvme") else (x,) for x in settings)
-        )
+        offloaded: tuple[Tier, ...] = ("host", "nvme")
+        tiers = itertools.product(*(offloaded if x in offloaded else (x,) for x in settings))
         configs = (
             dataclasses.replace(config, param_tier=x, optimizer_tier=y, nvme_dir="unused")
             for x, y in tiers
