@@ -45,6 +45,7 @@ FACTS = Facts(
     stages=7,
     distinct_stages=3,
     saved_stages=2,
+    attention=[],
     temporaries="from a test",
     reduction_passes=3,
     is_delayed=False,
