@@ -72,8 +72,18 @@ def _body(op: Op, times: int = 1) -> Cost:
     return Cost(*(times * x for x in costliest))
 
 
+def _scan(op: Op) -> Cost:
+    """Its stacked results are first filled with zeros, and then each row is copied into them."""
+    turns = _body(op, times=op.params["length"])
+    stacked = op.outputs[compat.scan_arity(op.params)[1] :]
+    return turns._replace(nbytes=turns.nbytes + 3 * _nbytes(*stacked))
+
+
 def _product(op: Op, multiply_adds: int) -> Cost:
-    flops, nbytes = 2 * multiply_adds, _memory_bound(op).nbytes
+    """An operand that is narrower than the other is first copied in the wider type."""
+    widest = max(value.dtype.itemsize for value in op.inputs[:2])
+    copied = sum(x.size * widest for x in op.inputs[:2] if x.dtype.itemsize < widest)
+    flops, nbytes = 2 * multiply_adds, _memory_bound(op).nbytes + 2 * copied
     is_half = all(value.dtype.itemsize < 4 for value in op.inputs[:2])
     return Cost(0, flops, nbytes) if is_half else Cost(flops, 0, nbytes)
 
@@ -109,12 +119,11 @@ _RULES: dict[str, Callable[[Op], Cost]] = {
     **dict.fromkeys(_FREE, lambda op: Cost()),
     **dict.fromkeys(compat.KERNELS, _custom_kernel),
     "conv_general_dilated": _convolution,
-    "convert_element_type": _memory_bound,
     "dot_general": _dot,
     "dynamic_slice": _lookup,
     "gather": _lookup,
     "ragged_dot_general": _ragged_dot,
-    "scan": lambda op: _body(op, times=op.params["length"]),
+    "scan": _scan,
     "shard_map": lambda op: _body(op, times=op.params["mesh"].size),
 }
 

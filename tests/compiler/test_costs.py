@@ -62,7 +62,8 @@ CASES = {
         [array(2, 5, dtype=jnp.bfloat16), array(5, 5, dtype=jnp.bfloat16)],
         (0, FLOPS, BYTES / 2),
     ),
-    "mixed product": (lax.dot, [array(2, 5, dtype=jnp.bfloat16), W], (FLOPS, 0, BYTES - 2 * 10)),
+    # The narrow operand is read, and its wide copy is written.
+    "mixed product": (lax.dot, [array(2, 5, dtype=jnp.bfloat16), W], (FLOPS, 0, BYTES + 6 * 10)),
     "batched product over two axes": (
         lambda x, y: lax.dot_general(x, y, (((2, 3), (1, 2)), ((0,), (0,)))),
         [array(3, 2, 4, 5), array(3, 4, 5, 7)],
@@ -86,6 +87,7 @@ CASES = {
         (2 * (8 * 6) * (3 * 2), 0, 4 * (40 + 36 + 48)),
     ),
     "scan": (scan_of_seven, [X, W], (7 * FLOPS, 0, 7 * BYTES)),
+    "stacking scan": (lambda xs: lax.map(jnp.sum, xs), [X], (0, 0, 2 * 4 * (5 + 1) + 3 * 4 * 2)),
     "while loop": (while_loop, [X, W], (FLOPS, 0, BYTES)),
     # The one further byte is for clamping the index.
     "switch": (one_product_or_two, [INDEX, X, W], (2 * FLOPS, 0, 2 * BYTES + 1)),
@@ -97,7 +99,7 @@ CASES = {
         (0, 0, 2 * 4 * 3),
     ),
     "elementwise": (lambda x: jnp.tanh(x) * x, [X], (0, 0, 2 * 4 * 10 / 4)),
-    "cast": (lambda x: x.astype(jnp.bfloat16), [X], (0, 0, (4 + 2) * 10)),
+    "cast": (lambda x: x.astype(jnp.bfloat16), [X], (0, 0, 2 * 10 / 4)),
     "reduction": (lambda x: x.sum(1), [X], (0, 0, 4 * (10 + 2))),
     "free": (lambda x: lax.stop_gradient(x).reshape(10)[None, 2:6], [X], (0, 0, 0)),
     "unknown kernel": (lambda x: jax.ffi.ffi_call("absent", W)(x), [X], (0, 0, 4 * (10 + 25))),

@@ -16,9 +16,11 @@ import pytest
 
 import jinfinity as ji
 from jinfinity.cli.main import main
+from jinfinity.compiler import costs
 from jinfinity.engine import plan as planner
 from jinfinity.planning import gpu_compiler
 from jinfinity.planning.actions import Optimize, Run
+from support.hlo_bytes import bytes_accessed
 
 GiB = 1 << 30
 LLAMA = ["plan", "model=llama-8b", "seq_len=4096", "engine.compute_dtype=bfloat16"]
@@ -86,12 +88,25 @@ def check_llama(plan, budget):
     return texts
 
 
-def test_every_executable_of_llama_8b_compiles_for_an_h100_and_fits(placements, capsys):
+def check_priced_bytes(plan, monkeypatch):
+    """Compares each stage's bytes with XLA's analysis, which counts a loop's body once."""
+    monkeypatch.setattr(costs, "_body", lambda op, times=1, body=costs._body: body(op))
+    runs = [x.executable for x in plan.steady.of(Run) if x.executable.cost.has_products]
+    ratios = {x: costs.cost(x.graph.ops).nbytes / bytes_accessed(x.compiled) for x in set(runs)}
+    layers = [ratio for x, ratio in ratios.items() if runs.count(x) > 16]
+    assert layers == pytest.approx([1, 1], abs=0.15)
+    assert list(ratios.values()) == pytest.approx([1] * len(ratios), abs=0.4)
+
+
+def test_every_executable_of_llama_8b_compiles_for_an_h100_and_fits(
+    placements, capsys, monkeypatch
+):
     assert main([*LLAMA, "hardware=a3-highgpu-1g", "batch_size=1", *STREAMED]) == 0
     assert "temporaries: from XLA's GPU compiler for the H100" in capsys.readouterr().out
     (plan,) = placements
     # Forward and backward, of a layer and of the loss.
     assert len(check_llama(plan, BUDGET)) >= 4
+    check_priced_bytes(plan, monkeypatch)
 
 
 @pytest.mark.parametrize(
