@@ -5,7 +5,8 @@ Otherwise a trial schedule with everything offloaded shows the least that the de
 remainder of its budget is handed out in this order:
 
 1. Room to prefetch, so that transfers overlap compute.
-2. Activations, starting with the small ones that are soon needed again.
+2. Activations, starting with the small ones that are soon needed again. They leave what
+   the caller has reserved for 3.
 3. Whole chunks with their optimizer state, or weights alone, whichever simulates faster.
 
 The host first gets its pool of buffers. Then it takes activations, weights and optimizer state,
@@ -42,7 +43,7 @@ _DEEP_POOL = 4
 _SHALLOW_POOL = 2
 # On an accelerator, transfers are issued this many stages before the one that they are for.
 _STAGES_AHEAD = 2
-_GOLDEN_RATIO = (1 + 5**0.5) / 2
+GOLDEN_RATIO = (1 + 5**0.5) / 2
 
 
 @dataclass(frozen=True, eq=False)
@@ -78,6 +79,10 @@ class ExecutionPlan:
         """The slots on the host that go to the devices."""
         puts = (put for each in self.schedules.values() for put in each.of(HostToDevice))
         return {put.source for put in puts if isinstance(put.source, Slot)}
+
+    @property
+    def device_bytes(self) -> int:
+        return self.stored("device") + self.working_bytes
 
     @property
     def host_bytes(self) -> int:
@@ -118,14 +123,20 @@ class ShortfallError(Exception):
 
 
 def place(
-    work: Workload, budgets: Budgets, config: Config, current: Placement | None, hardware: Hardware
+    work: Workload,
+    budgets: Budgets,
+    config: Config,
+    current: Placement | None,
+    hardware: Hardware,
+    reserved: int = 0,
 ) -> ExecutionPlan:
     """Fits `work` into the budgets, or raises `ShortfallError`.
 
     Args:
         current: Where existing state is. A forward pass leaves it there if it can.
+        reserved: The bytes of the device that go to weights and state before any activation.
     """
-    placer = _Placer(work, budgets, config, hardware)
+    placer = _Placer(work, budgets, config, hardware, reserved)
     with contextlib.suppress(ShortfallError):
         return placer.place(runs_ahead=True, current=current) if current else placer.resident()
     try:
@@ -135,7 +146,7 @@ def place(
     if work.optimizer and tiers_are_auto(config):
         with contextlib.suppress(ShortfallError):
             choices.append(placer.place(runs_ahead=True, weights_first=True))
-    return fastest(choices, hardware)
+    return _fastest(choices, hardware)
 
 
 def tiers_are_auto(config: Config) -> bool:
@@ -146,7 +157,7 @@ def tiers_are_auto(config: Config) -> bool:
     return config.param_tier == config.optimizer_tier == "auto"
 
 
-def fastest(choices: Sequence[ExecutionPlan], hardware: Hardware) -> ExecutionPlan:
+def _fastest(choices: Sequence[ExecutionPlan], hardware: Hardware) -> ExecutionPlan:
     """The first of the plans that simulate within 1% of the fastest."""
     if len(choices) == 1:
         return choices[0]
@@ -156,8 +167,9 @@ def fastest(choices: Sequence[ExecutionPlan], hardware: Hardware) -> ExecutionPl
 
 class _Placer:
     def __init__(
-        self, work: Workload, budgets: Budgets, config: Config, hardware: Hardware
+        self, work: Workload, budgets: Budgets, config: Config, hardware: Hardware, reserved: int
     ) -> None:
+        self._reserved = reserved
         self._work = work
         self._budgets = budgets
         self._config = config
@@ -203,23 +215,26 @@ class _Placer:
             settings |= {slot: current.tiers[slot] for slot in self._work.layout.slots()}
         minimal = self._draft(settings, set(), set())
         use = self._device_use(minimal[0], trials := self._trials(minimal[0]))
-        room = self._budgets.device_memory - stored_bytes(minimal[0].tiers, "device")
+        stored = stored_bytes(minimal[0].tiers, "device")
+        room = self._budgets.device_memory - stored
         room -= self._lookahead(trials) if runs_ahead else 0
 
         kept = set()
         if self._config.activation_tier == "auto":
             idle = self._work.idle_spans
+            most = room - max(self._reserved - stored, 0)
             size_of = self._work.program.device_bytes
             # A small activation is not worth a transfer, and a short wait cannot hide one.
             for value in sorted(idle, key=lambda x: size_of(x) * sum(b - a for a, b in idle[x])):
                 spans = [use[a + 1 : b + 1] for a, b in idle[value]]
-                if all(span.max() + size_of(value) <= room for span in spans):
+                if all(span.max() + size_of(value) <= most for span in spans):
                     kept.add(self._work.activations[value])
                     for span in spans:
                         span += size_of(value)
 
         # What the calls and those activations leave is for stored state.
         room -= int(use.max())
+        idle_memory = _idle_during_updates(trials, use)
         resident, transient = set[Chunk](), 0
         for slot in map(self._work.compute_slot, self._chunks) if weights_first else ():
             if settings[slot] == "auto" and slot.resting <= room:
@@ -234,7 +249,7 @@ class _Placer:
             passes = self._work.passes[group[0]]
             extra = sum(chunk.gradient.resting for chunk in group if passes)
             scratches = (self._work.scratch_bytes(group, x, frozenset(slots)) for x in passes)
-            extra += max(scratches, default=0)
+            extra += max(scratches, default=0) - idle_memory.get(group[0], 0)
             if size + max(transient, extra) <= room:
                 resident.update(group)
                 room, transient = room - size, max(transient, extra)
@@ -357,8 +372,11 @@ class _Placer:
 
     def _ahead(self, trials: list[Schedule]) -> Turnover:
         """On an accelerator, the memory of the stages whose transfers are issued in advance."""
-        turnovers = zip(*(trial.turnover for trial in trials), strict=True)
-        return Turnover(*(_STAGES_AHEAD * max(sizes) for sizes in turnovers))
+        device, scratch, pool, pinned = map(max, zip(*(x.turnover for x in trials), strict=True))
+        # Only the next stage is issued itself, and so has its scratch.
+        return Turnover(
+            _STAGES_AHEAD * device, scratch, _STAGES_AHEAD * pool, _STAGES_AHEAD * pinned
+        )
 
     def _pinned_bytes(self, trials: list[Schedule], *, runs_ahead: bool) -> int:
         """Pinned memory for copies to the host: the largest one, or up to a 16th of the host."""
@@ -381,7 +399,8 @@ class _Placer:
     def _lookahead(self, trials: list[Schedule]) -> int:
         """Device memory to prefetch the next visit's inputs while the last gradients leave."""
         if self._hardware.has_link:
-            return self._ahead(trials).device
+            ahead = self._ahead(trials)
+            return ahead.device + ahead.scratch
         sizes = [0]
         for visit in self._work.program.visits:
             weights = sum(chunk.weights.payload for chunk in self._work.chunks_read_by(visit))
@@ -389,6 +408,20 @@ class _Placer:
             values = (*visit.gradients.values(), *activations)
             sizes.append(weights + sum(map(self._work.program.device_bytes, values)))
         return max(sizes)
+
+
+def _idle_during_updates(trials: list[Schedule], use: np.ndarray) -> dict[Chunk, int]:
+    """For each group's first chunk, how far the device is below its peak when that is optimized."""
+    idle: dict[Chunk, int] = {}
+    below = (use.max() - use).tolist()
+    for trial in trials:
+        position = 0
+        for action in trial.actions:
+            position += isinstance(action, Run)
+            if isinstance(action, Optimize):
+                chunk = action.group[0].chunk
+                idle[chunk] = min(idle.get(chunk, _ENDLESS), below[position])
+    return idle
 
 
 def _by_priority(work: Workload) -> list[Chunk]:
@@ -402,7 +435,7 @@ def _by_priority(work: Workload) -> list[Chunk]:
     if work.optimizer:
         return list(chunks)
     uses = Counter(x for visit in work.program.visits for x in work.chunks_read_by(visit))
-    spacing = {chunk: index * _GOLDEN_RATIO % 1 for index, chunk in enumerate(chunks)}
+    spacing = {chunk: index * GOLDEN_RATIO % 1 for index, chunk in enumerate(chunks)}
     return sorted(chunks, key=lambda x: (not work.layout.is_mutable(x), -uses[x], spacing[x]))
 
 
