@@ -6,6 +6,7 @@ The passes run in this order. `planning/search.py` runs 2 to 8, with smaller lim
 2. Inline (`inlining`, `shard_maps`, `views`) the scans, remats and `shard_map`s that hold too many
    weights.
 3. Window (`windows`, `slicing`, `tiling`): read each weight array in windows of a bounded size.
+   If activations do not fit, loop over tiles of them (`sequence`, `following`, `tile_loops`).
 4. Partition (`partition`) the operations into stages.
 5. Differentiate (`autodiff`) stage by stage, with activation checkpointing. This gives a `Program`.
 6. Micro-batch (`microbatches`): repeat each stage's calls, and accumulate their gradients.

@@ -324,21 +324,28 @@ def _random_bits(op: Op, box: Box) -> SliceRule:
     keys = op.inputs[0]
     shape = op.params["shape"]
     outer, inner = box[: len(keys.shape)], box[len(keys.shape) :]
-    # Flat indices pass 2**32 and JAX may have no 64-bit integers, so each axis contributes its
-    # share of the index as a high and a low word.
-    shares = [
-        np.arange(*span, dtype=np.uint64) * np.uint64(math.prod(shape[axis + 1 :]))
-        for axis, span in enumerate(inner)
-    ]
-    words = [constant(np.stack(np.divmod(share, np.uint64(2**32))), np.uint32) for share in shares]
+    words = [constant(word) for word in index_words(shape, inner)]
     dtype = op.outputs[0].dtype
     return SliceRule(
         [(keys, outer)],
-        lambda builder, inputs: builder.call(_hash_indices, inputs[0], *words, dtype=dtype),
+        lambda builder, inputs: builder.call(hash_indices, inputs[0], *words, dtype=dtype),
     )
 
 
-def _hash_indices(keys: jax.Array, *words: jax.Array, dtype: np.dtype) -> jax.Array:
+def index_words(shape: Shape, box: Box) -> list[np.ndarray]:
+    """For each axis, its share of the flat indices in `box`, as a row of high and one of low words.
+
+    Flat indices pass 2**32, and JAX may have no 64-bit integers.
+    """
+    shares = (
+        np.arange(*span, dtype=np.uint64) * np.uint64(math.prod(shape[axis + 1 :]))
+        for axis, span in enumerate(box)
+    )
+    return [np.stack(np.divmod(share, np.uint64(2**32))).astype(np.uint32) for share in shares]
+
+
+def hash_indices(keys: jax.Array, *words: jax.Array, dtype: np.dtype) -> jax.Array:
+    """The random bits at the indices that `index_words` gave."""
     shape = (*keys.shape, *(word.shape[1] for word in words))
     high = low = jnp.zeros(shape, np.uint32)
     for axis, word in enumerate(words, keys.ndim):

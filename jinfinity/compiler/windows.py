@@ -2,20 +2,22 @@
 
 Windows are what is stored, moved to the device and passed to stages. Those of one leaf are the
 cells of a grid. A stack of layers gets a window for each layer, and a large matrix one for each
-tile. There are three steps:
+tile. There are four steps:
 
 1. `ViewFinder` inlines large scans and finds the views. Grids are cut where those read the leaves.
 2. `Tiler` tiles the operations that still read too many weights, and cuts the grids further.
-3. `_WindowReader` replaces each use of a view by operations that compute it from windows.
+3. If activations are to be tiled too, `SequenceTiler` makes loops over their tiles.
+4. `_WindowReader` replaces each use of a view by operations that compute it from windows.
 """
 
 import itertools
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 
 import jax.numpy as jnp
 
 from jinfinity.compiler.graph import Builder, Graph, Op, Value
+from jinfinity.compiler.sequence import LayerOpener, SequenceTiler, TileLimit
 from jinfinity.compiler.slicing import crop, dynamic_crop, join, take
 from jinfinity.compiler.tiling import Tiler
 from jinfinity.compiler.views import ViewFinder
@@ -31,23 +33,51 @@ class Windowed:
         windows: The window that each of those operands stands for.
         uses: For each operation that uses weights, the range of `graph.ops` that prepares them and
             ends with it. No stage boundary falls inside one.
+        loops: How many loops over tiles of activations it has.
+        stops: The positions in `graph.ops` at which a stage should end.
     """
 
     graph: Graph
     windows: dict[Value, Window]
     uses: tuple[range, ...]
     grids: tuple[Grid, ...]
+    loops: int = 0
+    stops: tuple[int, ...] = ()
+
+    def sections(self) -> Iterator["Windowed"]:
+        """The parts between its stops, to be partitioned one by one. Each has a use of weights."""
+        ops = self.graph.ops
+        last_use = {value: index for index, op in enumerate(ops) for value in op.inputs}
+        last_use.update(dict.fromkeys(self.graph.outputs, len(ops)))
+        start = 0
+        for stop in (*(x for x in self.stops if self.uses and x <= self.uses[-1].start), len(ops)):
+            uses = [
+                range(x.start - start, x.stop - start) for x in self.uses if start < x.stop <= stop
+            ]
+            if uses or stop == len(ops):
+                made = (value for op in ops[start:stop] for value in op.outputs)
+                outputs = tuple(value for value in made if last_use.get(value, 0) >= stop)
+                graph = Graph(self.graph.inputs, ops[start:stop], outputs)
+                yield replace(self, graph=graph, uses=tuple(uses), stops=())
+                start = stop
 
 
-def windowed(model: Graph, count: int, limit: int, grids: Sequence[Grid] | None) -> Windowed:
+def windowed(
+    model: Graph,
+    count: int,
+    limit: int,
+    grids: Sequence[Grid] | None,
+    tile: TileLimit | None = None,
+) -> Windowed:
     """Rewrites `model`, whose first `count` inputs are weights, to read them in windows.
 
     Args:
         limit: The most bytes of weights that one operation should read.
         grids: The grids of weights that are already stored, or None to choose new ones.
+        tile: The limit on a tile of activations, or None to leave them whole.
     """
     leaves = model.inputs[:count]
-    views = ViewFinder(leaves, limit)
+    views = LayerOpener(leaves, limit, tile) if tile else ViewFinder(leaves, limit)
     inlined = views.rewrite(model)
     uncut = [Grid.uncut(leaf.shape) for leaf in leaves]
     start = _cut_where_read(uncut, inlined, views) if grids is None else grids
@@ -56,7 +86,21 @@ def windowed(model: Graph, count: int, limit: int, grids: Sequence[Grid] | None)
     if grids is None:
         pairs = zip(_cut_where_read(tiler.grids, tiled, tiler), leaves, strict=True)
         grids = [_bounded(grid, limit // leaf.dtype.itemsize) for grid, leaf in pairs]
-    return _WindowReader(tiler, tuple(grids)).read(tiled)
+    if tile is None:
+        return _WindowReader(tiler, tuple(grids)).read(tiled)
+    looper = SequenceTiler(tiler, tiled, tile)
+    return _with_loops(_WindowReader(looper, tuple(grids)).read(looper.tiled()), looper)
+
+
+def _with_loops(model: Windowed, looper: SequenceTiler) -> Windowed:
+    """`model` with the stops of its loops. Each is one use, so that its weights move only once."""
+    ops = model.graph.ops
+    uses: list[range] = []
+    for use in model.uses:
+        is_remainder = ops[use.stop - 1].origin in looper.remainders
+        uses.append(range(uses.pop().start, use.stop) if is_remainder else use)
+    ends = {i: looper.loops[op.origin] for i, op in enumerate(ops, 1) if op.origin in looper.loops}
+    return replace(model, uses=tuple(uses), loops=len(ends), stops=tuple(filter(ends.get, ends)))
 
 
 def _real_ops(graph: Graph, views: ViewFinder) -> list[Op]:

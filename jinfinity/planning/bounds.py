@@ -1,7 +1,7 @@
 """Lower bounds on what any plan needs. They come from shapes alone, so they cost no compiling."""
 
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from jinfinity.compiler.graph import Graph, Value, from_jaxpr
 from jinfinity.config import Config
@@ -24,7 +24,11 @@ class Bounds:
     Attributes:
         rows: The rows of the batch that each device computes on at once, or 1 if it has none.
         inputs: The bytes of the arguments on each device, for all micro-batches.
-        activation: The bytes of the largest activation that a device must hold whole.
+        activation: The bytes of an activation that a device must hold whole, beside the inputs.
+            Loops over tiles can hide the others, so it is the narrowest.
+        untiled: The same if activations are not tiled, and so the widest.
+        product: The bytes of the largest activation that a matrix product reads or writes. It is no
+            bound, since XLA might fuse it away.
         weights: The bytes of the weights that `param_tier` places, on all devices together.
         optimizer: The same for `optimizer_tier`: masters, optimizer state and stored gradients.
         state: Both of those, and the mutable leaves, which no setting places.
@@ -35,12 +39,18 @@ class Bounds:
     rows: int
     inputs: int
     activation: int
+    untiled: int
+    product: int
     weights: int
     optimizer: int
     state: int
     min_limit: int
     in_place: bool
     device_mesh: DeviceMesh
+
+    def without_tiles(self) -> "Bounds":
+        """The bounds of the plans that leave activations whole."""
+        return replace(self, activation=self.untiled)
 
     def forced(self, tier: str, config: Config) -> int:
         """The bytes that the tier settings put in `tier`, on all devices together."""
@@ -76,7 +86,10 @@ def lower_bounds(
         shards = [x for x, is_shared in zip(shards, request.shared, strict=True) if not is_shared]
         inputs += (config.micro_batches - 1) * sum(shard.nbytes for shard in shards)
     rows = next((shard.shape[0] for shard in shards if shard.shape), 1)
-    largest = max(_activations(request.model, arguments), default=0) // device_mesh.count
+    products = list(_products(request.model, arguments, nested=True))
+    # Tiling a product's weights divides either its operand or its result, and leaves the other.
+    widest = max(map(min, products), default=0)
+    narrowest = min(map(min, _products(request.model, arguments, nested=False)), default=0)
     state = weights = sum(leaf.nbytes for leaf in request.own_leaves)
     if training:
         state = state_bytes([leaf.abstract() for leaf in request.own_leaves], training)
@@ -88,7 +101,9 @@ def lower_bounds(
         rows=max(rows, 1),
         inputs=inputs,
         # It may be one of the inputs.
-        activation=max(largest - inputs, 0),
+        activation=max(min(narrowest, widest) // device_mesh.count - inputs, 0),
+        untiled=max(widest // device_mesh.count - inputs, 0),
+        product=max(map(max, products), default=0) // device_mesh.count,
         weights=weights - mutable,
         optimizer=state - weights,
         state=state,
@@ -98,10 +113,10 @@ def lower_bounds(
     )
 
 
-def _activations(graph: Graph, arguments: Collection[Value]) -> Iterator[int]:
-    """For each matrix product that depends on `arguments`, the bytes that even its tiles keep.
+def _products(graph: Graph, arguments: Collection[Value], *, nested: bool) -> Iterator[list[int]]:
+    """For each matrix product that depends on `arguments`, the bytes of each of its activations.
 
-    Tiling divides either its operand or its result, and leaves the other whole.
+    Unless the `nested` ones are wanted, a scan or remat counts as one, with its largest operand.
     """
     dependent = set(arguments)
     for op in graph.of(graph.outputs).ops:
@@ -109,11 +124,14 @@ def _activations(graph: Graph, arguments: Collection[Value]) -> Iterator[int]:
             continue
         dependent.update(op.outputs)
         if op.name == "dot_general":
-            yield min(value.nbytes for value in (*operands, *op.outputs))
+            yield [value.nbytes for value in (*operands, *op.outputs)]
+        elif op.name in ("scan", *compat.REMATS) and not nested:
+            yield [max(value.nbytes for value in operands)]
         elif op.name in ("scan", *compat.REMATS):
             body = from_jaxpr(compat.body(op.params))
             pairs = zip(body.inputs, op.inputs, strict=True)
-            yield from _activations(body, [inner for inner, outer in pairs if outer in operands])
+            given = [inner for inner, outer in pairs if outer in operands]
+            yield from _products(body, given, nested=True)
 
 
 def check_micro_batches(config: Config) -> None:

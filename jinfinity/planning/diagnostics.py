@@ -3,8 +3,10 @@
 from collections import Counter
 from dataclasses import dataclass
 
+from jinfinity.compiler.following import REARRANGING
 from jinfinity.compiler.graph import Op
 from jinfinity.compiler.partition import Stage
+from jinfinity.compiler.sequence import largest_result
 from jinfinity.core import compat
 from jinfinity.core.boxes import volume
 from jinfinity.planning.placement import ShortfallError
@@ -26,6 +28,20 @@ class FitFailure:
     stage: Stage
     untiled_op: Op | None
     whole_leaf: int | None
+
+    @property
+    def largest(self) -> tuple[int, Op | None]:
+        """The bytes of the largest array on the device at the worst moment, and what made it."""
+        now, work = self.shortfall.position, self.work
+        earlier = []
+        for value, uses in work.uses.items():
+            is_away = any(a < now < b for a, b in work.idle_spans.get(value, ()))
+            if uses[0] < now <= uses[-1] and not is_away:
+                op = value.producer
+                while op and op.name in REARRANGING:
+                    op = op.inputs[0].producer
+                earlier += [op] if op else []
+        return largest_result([*earlier, *self.stage.ops])
 
 
 def diagnose(shortfall: ShortfallError, work: Workload, limit: int) -> FitFailure:
@@ -56,8 +72,12 @@ def _whole_leaf(shortfall: ShortfallError, work: Workload) -> int | None:
     return leaf if is_cause else None
 
 
-def finer_tiles_may_help(failure: FitFailure, budget: int) -> bool:
-    """Whether a lower limit could still shrink the buffers, tile the stage or open a loop in it."""
+def finer_tiles_may_help(failure: FitFailure, budget: int, *, may_open: bool) -> bool:
+    """Whether a lower limit could still shrink the buffers, tile the stage or open a loop in it.
+
+    Args:
+        may_open: Whether opening can help. Where activations are tiled, it has been done.
+    """
     if failure.untiled_op or failure.shortfall.fixed >= budget:
         return False
     if failure.whole_leaf is not None and failure.shortfall.need > 2 * budget:
@@ -65,4 +85,4 @@ def finer_tiles_may_help(failure: FitFailure, budget: int) -> bool:
     if failure.shortfall.setting == "host_memory":
         return True
     is_closed = any(op.name in ("scan", *compat.REMATS) for op in failure.stage.users)
-    return is_closed or 32 * failure.stage.weight_bytes > failure.shortfall.need
+    return (may_open and is_closed) or 32 * failure.stage.weight_bytes > failure.shortfall.need

@@ -33,7 +33,7 @@ def check_batch(bounds: Bounds, budgets: Budgets, config: Config, *, trains: boo
     least, budget = format_sizes(need, budgets.device_memory)
     ways = [*_batch_ways(bounds, budgets, config, need, 0, accumulates=trains)]
     raise BudgetError(
-        f"The device needs at least {least} for the batch and its largest activation, but "
+        f"The device needs at least {least} for the batch and one activation, but "
         f"device_memory is {budget}. That is only a lower bound, since nothing was compiled. "
         + _sentence(ways or ["use smaller inputs"])
     )
@@ -93,8 +93,9 @@ class Refusal:
                 not self.config.nvme_dir and failure.shortfall.fixed > 0
             )
         else:
-            users = failure.stage.users
-            where = f" with {users[0]}" if users and not self._untiled_op else ""
+            nbytes, op = failure.largest
+            where = f", where the largest array is {format_size(nbytes)} from {op}"
+            where *= op is not None and not self._untiled_op
             cause = (
                 f"The device needs {need} in the smallest plan found, {fixed} for inputs and what "
                 f"is stored there and the rest for one stage{where}"
@@ -121,7 +122,7 @@ class Refusal:
     def _model_ways(self) -> Iterator[str]:
         """Changes to the model or the optimizer, if the budgets suffice for all else."""
         failure, bounds, op = self.failure, self.bounds, self._untiled_op
-        others = bounds.inputs + bounds.activation + bounds.min_limit
+        others = bounds.inputs + bounds.untiled + bounds.min_limit
         if not _has_room(bounds, self.budgets, self.config, _COPIES_OF_WEIGHTS * others):
             return
         if op is None:

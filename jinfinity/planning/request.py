@@ -50,6 +50,13 @@ class PlanRequest:
         return sum(value.nbytes for value in self.leaves)
 
     @property
+    def sharded_sizes(self) -> frozenset[int]:
+        """The sizes of the arguments' axes that are sharded over devices."""
+        pairs = zip(self.model.inputs[len(self.names) :], self.shardings, strict=False)
+        shapes = (zip(x.shape, sharding.shard_shape(x.shape), strict=True) for x, sharding in pairs)
+        return frozenset(size for shape in shapes for size, own in shape if own < size)
+
+    @property
     def min_limit(self) -> int:
         """The least limit on a stage's weights. A finer one would cost more than it could save."""
         weights = self.weight_bytes

@@ -7,19 +7,23 @@ Only XLA knows how much memory a stage needs, so the search tries and corrects:
 2. Compile the distinct stages, and try to place them (`placement.py`).
 3. If the device is short and the stage at fault can be divided, cut shorter stages. Otherwise halve
    the limit on weights, which tiles large operations more finely. Go back to 2.
-4. Once they fit, halve the stages whose temporaries are too large a block for an accelerator. Then
+4. If activations are what does not fit, start again with loops over tiles of them
+   (`compiler/sequence.py`), and also halve those tiles in 3. On an accelerator this comes first if
+   an activation would make too large a block of temporaries however the stages are cut.
+5. Once they fit, halve the stages whose temporaries are too large a block for an accelerator. Then
    use spare memory to turn off activation checkpointing for the last stages' matrix products.
 
-If that fails, the last resort is the *finest cut*, in which each stage has one use of weights. It
-does not depend on the budgets, so compiling it once shows which budgets are certain to fit, and the
-error names those. Budgets below the bounds of `bounds.py` go straight there.
+The last resort of 3 and of 4 is a *finest cut*, in which each stage has one use of weights. It does
+not depend on the budgets, so compiling it once shows which budgets are certain to fit, and the
+error names those (`ways_out.py`). Budgets below the bounds of `bounds.py` go straight there.
 """
 
 import contextlib
 import copy
 import functools
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 from jinfinity.compiler import autodiff
 from jinfinity.compiler.executables import ExecutableCache, start_compiling
@@ -27,11 +31,11 @@ from jinfinity.compiler.graph import gc_paused
 from jinfinity.compiler.microbatches import with_micro_batches
 from jinfinity.compiler.partition import Stage, cut, halved
 from jinfinity.compiler.program import Program
+from jinfinity.compiler.sequence import TileLimit, largest_result
 from jinfinity.compiler.spmd import scattered, sharded
 from jinfinity.compiler.windows import Windowed, windowed
 from jinfinity.config import Config
-from jinfinity.core.errors import BudgetError
-from jinfinity.core.sizes import GiB, MiB, power_of_two, rounded_up
+from jinfinity.core.sizes import GiB, MiB, power_of_two
 from jinfinity.memory.budgets import Budgets
 from jinfinity.planning import placement
 from jinfinity.planning.bounds import Bounds, lower_bounds
@@ -40,8 +44,9 @@ from jinfinity.planning.diagnostics import FitFailure, diagnose, finer_tiles_may
 from jinfinity.planning.hardware import Hardware
 from jinfinity.planning.placement import ExecutionPlan, ShortfallError
 from jinfinity.planning.products import NONE_SAVED, Saved, with_saved_products
-from jinfinity.planning.refusals import Refusal, check_batch, other_tiers
+from jinfinity.planning.refusals import check_batch
 from jinfinity.planning.request import PlanRequest as PlanRequest
+from jinfinity.planning.ways_out import WaysOut
 from jinfinity.planning.work import Workload
 
 # A visit holds its weights, their gradient and two moments, while the next ones arrive.
@@ -58,6 +63,15 @@ _CHUNK_BYTES = 16 * MiB
 # save little. A large model, or a tiny one with few rows, gets larger tiles to be quick to plan.
 _FINEST_TILE = 64 * MiB
 _FINEST_TILES = 512
+# A backward pass holds about this many arrays the size of its largest, or of that one's tile.
+_COPIES_OF_A_TILE = 4
+
+
+class _Limits(NamedTuple):
+    """The most bytes of a stage's weights, and of a tile of activations. With 0 those are whole."""
+
+    weights: int
+    tile: int = 0
 
 
 class PlanSearch:
@@ -70,20 +84,19 @@ class PlanSearch:
         self._config = config
         self._executables = executables
         self._hardware = hardware
-        self._windowed: dict[int, Windowed] = {}
+        self._windowed: dict[_Limits, Windowed] = {}
         self._programs: dict[object, Program] = {}
         self._works: dict[int, Workload] = {}
-        self._limits: dict[int, int] = {}
+        self._limits: dict[int, _Limits] = {}
         self._floats = frozenset(i for i, leaf in enumerate(request.own_leaves) if leaf.is_inexact)
 
     def precompile(self, budgets: Budgets) -> None:
         """Starts compiling the likeliest stages in the background, while the caller goes on."""
         # With a leaf that will turn out to be frozen, the loss may have no derivative.
         with contextlib.suppress(Exception):
-            if not self._bounds(None).allow(budgets, self._config):
-                return
-            limit, bulk_limit = self._first_limits(budgets)
-            program = self._program(limit, self._cut(limit, bulk_limit), self._floats, NONE_SAVED)
+            limits = next(self._starts(self._bounds(None), budgets))
+            cuts = self._cut(limits, self._bulk_limit(budgets))
+            program = self._program(limits, cuts, self._floats, NONE_SAVED)
             start_compiling(call.executable for call in program.calls())
 
     @gc_paused()
@@ -100,14 +113,9 @@ class PlanSearch:
         """
         bounds = self._bounds(training)
         check_batch(bounds, budgets, self._config, trains=training is not None)
-        plan: ExecutionPlan | FitFailure | None = None
-        if bounds.allow(budgets, self._config):
-            plan = self._attempt(budgets, training)
-        if isinstance(plan, FitFailure):
-            finest = self._try(self._finest(bounds, training), budgets)
-            plan = finest if isinstance(finest, ExecutionPlan) else plan
+        plan = self._search(bounds, budgets, training)
         if not isinstance(plan, ExecutionPlan):
-            plan = self._refuse(plan, bounds, budgets, training, most)
+            plan = self._ways_out(bounds, budgets, training).refuse(plan, most)
         if self._hardware.has_link:
             plan = self._with_small_temporaries(plan, budgets, training)
         if training is None:
@@ -116,119 +124,135 @@ class PlanSearch:
         saving = functools.partial(self._work, self._limits[id(program)], program.stages, training)
         return with_saved_products(plan, saving, budgets, self._config, current, self._hardware)
 
-    def _refuse(
-        self,
-        failure: FitFailure | None,
-        bounds: Bounds,
-        budgets: Budgets,
-        training: TrainingSpec | None,
-        most: Budgets | None,
-    ) -> ExecutionPlan:
-        """Raises `BudgetError`, unless the plan that is found for larger budgets fits these too.
-
-        Args:
-            failure: How the search ended, or None if it was skipped.
-        """
-        config = self._config
-        is_tight = bounds.least(0, config).device_memory > budgets.device_memory
-        if failure and failure.shortfall.setting == "device_memory":
-            # The finest cut has the most activations, so it is far from the best if they must stay.
-            is_tight = config.activation_tier != "device"
-        enough, plan = self._enough(bounds, budgets, training, is_tight=is_tight)
-        raised = [
-            x for x, old, new in zip(Budgets._fields, budgets, enough, strict=True) if new > old
-        ]
-        if not failure or failure.shortfall.setting not in raised:
-            outcome = self._try(plan.work, budgets)
+    def _search(
+        self, bounds: Bounds, budgets: Budgets, training: TrainingSpec | None
+    ) -> ExecutionPlan | FitFailure | None:
+        """The first plan that fits, or else the last failure, or None if the bounds allow none."""
+        failure = None
+        for limits in self._starts(bounds, budgets):
+            outcome = self._attempt(bounds, limits, budgets, training)
             if isinstance(outcome, ExecutionPlan):
                 return outcome
-            failure = outcome
-        setting = failure.shortfall.setting
-        tiers = self._other_tiers(setting, bounds, budgets, training, is_tight=is_tight)
-        refusal = Refusal(failure, bounds, budgets, enough, config, self._request.names, tiers)
-        raise BudgetError(refusal.message(most))
+            finest = self._finest(bounds, training, tiled=bool(limits.tile))
+            if isinstance(plan := self._try(finest, budgets), ExecutionPlan):
+                return plan
+            # What is still too large once activations are tiled is the real cause.
+            failure = outcome if limits.tile or not failure else failure
+        return failure
 
-    def _other_tiers(
-        self,
-        setting: str,
-        bounds: Bounds,
-        budgets: Budgets,
-        training: TrainingSpec | None,
-        *,
-        is_tight: bool,
-    ) -> tuple[Config, ExecutionPlan] | None:
-        """A change to the tiers that relieves the budget `setting`, and the plan that then fits."""
-        # A disk is of no use without a buffer for a tile.
-        may_swap = budgets.host_memory >= self._finest_limit(bounds)
-        for config in other_tiers(self._config, setting, may_swap=may_swap):
+    def _starts(self, bounds: Bounds, budgets: Budgets) -> Iterator[_Limits]:
+        """The limits from which to search, in order."""
+        if not bounds.allow(budgets, self._config):
+            return
+        whole = _Limits(self._first_limit(budgets))
+        room = self._bulk_limit(budgets)
+        room //= _TEMPORARIES_PER_BUDGET if self._hardware.has_link else 2
+        first = whole._replace(tile=max(room // _COPIES_OF_A_TILE, self._finest_tile(bounds)))
+        is_too_large = bounds.product > budgets.device_memory
+        if tiles_first := (is_too_large or self._hardware.has_link) and self._has_loops(first):
+            yield first
+        is_hopeless = tiles_first and is_too_large
+        if not is_hopeless and bounds.without_tiles().allow(budgets, self._config):
+            yield whole
+        if not tiles_first and (tiled := self._first_with_loops(first, bounds)):
+            yield tiled
+
+    def _first_with_loops(self, limits: _Limits, bounds: Bounds) -> _Limits | None:
+        """`limits` with the tile halved until something is tiled, or else the finest cut's."""
+        finest, least = self._finest_limits(bounds, tiled=True), self._finest_tile(bounds)
+        if not self._has_loops(limits._replace(tile=least)):
+            return finest if finest.tile else None
+        while not self._has_loops(limits):
+            limits = limits._replace(tile=max(limits.tile // 2, least))
+        return limits
+
+    def _ways_out(self, bounds: Bounds, budgets: Budgets, training: TrainingSpec | None) -> WaysOut:
+        def check(
+            budgets: Budgets, config: Config, *, is_tight: bool
+        ) -> ExecutionPlan | FitFailure:
             # Programs do not depend on the tiers, so the copy shares those that are compiled.
             search = copy.copy(self)
             search._config = config  # noqa: SLF001
-            if bounds.allow(budgets, config):
-                found = search._check(bounds, budgets, training, is_tight=is_tight)  # noqa: SLF001
-                if isinstance(found, ExecutionPlan):
-                    return config, found
-        return None
+            return search._check(bounds, budgets, training, is_tight=is_tight)  # noqa: SLF001
 
-    def _enough(
-        self, bounds: Bounds, budgets: Budgets, training: TrainingSpec | None, *, is_tight: bool
-    ) -> tuple[Budgets, ExecutionPlan]:
-        """Raises the budgets until a plan fits. `is_tight` says that the device is short."""
-        least = bounds.least(budgets.device_memory, self._config).host_memory
-        if not is_tight and least > budgets.host_memory:
-            # Below this, each rise in the host's budget would change the cut, and compile again.
-            limit, _ = self._first_limits(budgets._replace(host_memory=budgets.device_memory))
-            steady = min(_STAGES_PER_BUDGET * limit, 3 * least)
-            budgets = budgets._replace(host_memory=rounded_up(max(least, steady)))
-        is_tight = is_tight or self._first_limits(budgets)[0] < self._finest_limit(bounds)
-        while True:
-            outcome = self._check(bounds, budgets, training, is_tight=is_tight)
-            if isinstance(outcome, ExecutionPlan):
-                return budgets, outcome
-            shortfall = outcome.shortfall
-            budgets = budgets._replace(**{shortfall.setting: rounded_up(shortfall.need)})
+        steady = self._first_limit(budgets._replace(host_memory=budgets.device_memory))
+        return WaysOut(
+            bounds,
+            budgets,
+            self._config,
+            self._request.names,
+            check,
+            place=functools.partial(self._try, budgets=budgets),
+            finest_limit=self._finest_limits(bounds, tiled=False).weights,
+            first_limit=self._first_limit,
+            steady_host=_STAGES_PER_BUDGET * steady,
+        )
 
     def _check(
         self, bounds: Bounds, budgets: Budgets, training: TrainingSpec | None, *, is_tight: bool
     ) -> ExecutionPlan | FitFailure:
         """A quick part of what `fit` tries, so that if this finds a plan then `fit` does too."""
-        if is_tight or self._first_limits(budgets)[0] < self._finest_limit(bounds):
-            return self._try(self._finest(bounds, training), budgets)
-        return self._attempt(budgets, training, spares_host=False)
+        outcome = None
+        for limits in () if is_tight else self._starts(bounds, budgets):
+            outcome = self._attempt(bounds, limits, budgets, training, spares_host=False)
+            if isinstance(outcome, ExecutionPlan) or outcome.shortfall.setting == "host_memory":
+                break
+        return outcome or self._try(self._finest(bounds, training, tiled=True), budgets)
 
     def _bounds(self, training: TrainingSpec | None) -> Bounds:
         return lower_bounds(self._request, training, self._config, self._executables.device_mesh)
 
-    def _finest_limit(self, bounds: Bounds) -> int:
+    def _finest_limits(self, bounds: Bounds, *, tiled: bool) -> _Limits:
+        """The limits of the finest cut. It is `tiled` only if there is something to tile."""
         weights = self._request.weight_bytes
-        tile = min(4 * (bounds.activation + bounds.inputs), _FINEST_TILE)
-        tile = max(tile, min(weights // 16, MiB))
-        tile = max(tile, min(weights // _FINEST_TILES, _LARGEST_LINKED_STAGE))
-        return max(power_of_two(tile), bounds.min_limit)
+        activations = 4 * (bounds.untiled + bounds.inputs)
+        limit = max(min(activations, _FINEST_TILE), min(weights // 16, MiB))
+        limit = max(limit, min(weights // _FINEST_TILES, _LARGEST_LINKED_STAGE))
+        whole = _Limits(max(power_of_two(limit), bounds.min_limit))
+        # A loop needs all of its weights in one stage.
+        limit = max(power_of_two(min(activations, _LARGEST_LINKED_STAGE)), whole.weights)
+        looped = _Limits(limit, self._finest_tile(bounds))
+        return looped if tiled and self._has_loops(looped) else whole
 
-    def _finest(self, bounds: Bounds, training: TrainingSpec | None) -> Workload:
-        limit = self._finest_limit(bounds)
-        return self._work(limit, self._cut(limit, 0), training)
+    def _finest_tile(self, bounds: Bounds) -> int:
+        """A tile smaller than what is whole anyway would save little."""
+        return max(bounds.activation + bounds.inputs, 1) * bounds.device_mesh.count
 
-    def _first_limits(self, budgets: Budgets) -> tuple[int, int]:
-        """The first limits on a stage's weights and on its bulk, which the devices share."""
+    def _finest(self, bounds: Bounds, training: TrainingSpec | None, *, tiled: bool) -> Workload:
+        limits = self._finest_limits(bounds, tiled=tiled)
+        return self._work(limits, self._cut(limits, 0), training)
+
+    def _first_limit(self, budgets: Budgets) -> int:
+        """The first limit on a stage's weights."""
         limit = max(power_of_two(min(budgets) // _STAGES_PER_BUDGET), self._request.min_limit)
         if self._request.weight_bytes > limit:
             limit = min(limit, _LARGEST_LINKED_STAGE if self._hardware.has_link else _LARGEST_STAGE)
-        return limit, budgets.device_memory * self._executables.device_mesh.count
+        return limit
+
+    def _bulk_limit(self, budgets: Budgets) -> int:
+        """The first limit on a stage's bulk, which the devices share."""
+        return budgets.device_memory * self._executables.device_mesh.count
 
     def _attempt(
-        self, budgets: Budgets, training: TrainingSpec | None, *, spares_host: bool = True
+        self,
+        bounds: Bounds,
+        limits: _Limits,
+        budgets: Budgets,
+        training: TrainingSpec | None,
+        *,
+        spares_host: bool = True,
     ) -> ExecutionPlan | FitFailure:
         """Shrinks the stages until they fit, or else returns the failure that came closest.
 
         Args:
             spares_host: Whether to shrink them for the host's sake too.
         """
-        limit, bulk_limit = self._first_limits(budgets)
+        bulk_limit, least = self._bulk_limit(budgets), self._finest_tile(bounds)
         closest: dict[str, FitFailure] = {}
         while True:
-            failure = self._try(self._work(limit, self._cut(limit, bulk_limit), training), budgets)
+            failure = self._try(
+                self._work(limits, self._cut(limits, bulk_limit), training), budgets
+            )
             if isinstance(failure, ExecutionPlan):
                 return failure
             setting, need = failure.shortfall.setting, failure.shortfall.need
@@ -237,11 +261,16 @@ class PlanSearch:
             stage = failure.stage
             if setting not in closest or need < closest[setting].shortfall.need:
                 closest[setting] = failure
-            budget = getattr(budgets, setting)
-            if setting == "device_memory" and len(stage.users) > 1 and stage.bulk:
+            budget, (limit, tile) = getattr(budgets, setting), limits
+            in_tiles = 2 * _COPIES_OF_A_TILE * tile // bounds.device_mesh.count
+            if setting == "device_memory" and tile > least and need - in_tiles < budget:
+                limits = _Limits(limit, max(tile // 2, least))
+            elif setting == "device_memory" and len(stage.users) > 1 and stage.bulk:
                 bulk_limit = min(bulk_limit, int(stage.bulk * min(max(budget / need, 0.5), 0.8)))
-            elif limit > self._request.min_limit and finer_tiles_may_help(failure, budget):
-                limit //= 2
+            elif limit > bounds.min_limit and finer_tiles_may_help(
+                failure, budget, may_open=not tile
+            ):
+                limits = _Limits(limit // 2, tile)
             else:
                 return closest[setting]
 
@@ -249,7 +278,7 @@ class PlanSearch:
         try:
             return self._place(work, budgets)
         except ShortfallError as shortfall:
-            return diagnose(shortfall, work, self._limits[id(work.program)])
+            return diagnose(shortfall, work, self._limits[id(work.program)].weights)
 
     def _place(self, work: Workload, budgets: Budgets) -> ExecutionPlan:
         return placement.place(work, budgets, self._config, self._request.placement, self._hardware)
@@ -260,34 +289,48 @@ class PlanSearch:
         """Halves each stage whose temporaries are too large, for as long as that shrinks them."""
         program = plan.work.program
         most = budgets.device_memory // _TEMPORARIES_PER_BUDGET
-        limit = self._limits[id(program)]
+        limits = self._limits[id(program)]
         sizes = _temporaries(program)
         cuts = large = program.stages
         while large := tuple(x for x in large if sizes[x] > most and len(x.users) > 1):
-            halves = dict(zip(large, halved(self._windowed[limit], large), strict=True))
-            sizes |= _temporaries(self._work(limit, _replaced(cuts, halves), training).program)
+            halves = _halves(self._windowed[limits], large)
+            sizes |= _temporaries(self._work(limits, _replaced(cuts, halves), training).program)
             # One operation, such as attention, may need most of it however the stage is cut.
             shrunk = (x for x in large if max(sizes[half] for half in halves[x]) <= 0.8 * sizes[x])
             halves = {stage: halves[stage] for stage in shrunk}
             cuts, large = _replaced(cuts, halves), tuple(itertools.chain(*halves.values()))
         if cuts != program.stages:
             with contextlib.suppress(ShortfallError):
-                return self._place(self._work(limit, cuts, training), budgets)
+                return self._place(self._work(limits, cuts, training), budgets)
         return plan
 
-    def _cut(self, limit: int, bulk_limit: int) -> Sequence[Stage]:
+    def _has_loops(self, limits: _Limits) -> bool:
+        return self._largest > limits.tile and self._model(limits).loops > 0
+
+    @functools.cached_property
+    def _largest(self) -> int:
+        """The bytes of the largest value that the model computes."""
+        return largest_result(self._request.model.ops)[0]
+
+    def _model(self, limits: _Limits) -> Windowed:
         request = self._request
-        if limit not in self._windowed:
+        if limits not in self._windowed:
             grids = request.layout.grids if request.layout else None
-            cut_by = functools.partial(windowed, request.model, len(request.names), limit)
+            tile = TileLimit(limits.tile, request.sharded_sizes) if limits.tile else None
+            count = len(request.names)
+            cut_by = functools.partial(windowed, request.model, count, limits.weights, tile=tile)
             if grids is not None and request.streamed:
                 grids += cut_by(None).grids[len(grids) :]
-            self._windowed[limit] = cut_by(grids)
-        return cut(self._windowed[limit], limit, bulk_limit)
+            self._windowed[limits] = cut_by(grids)
+        return self._windowed[limits]
+
+    def _cut(self, limits: _Limits, bulk_limit: int) -> Sequence[Stage]:
+        sections = self._model(limits).sections()
+        return [stage for each in sections for stage in cut(each, limits.weights, bulk_limit)]
 
     def _work(
         self,
-        limit: int,
+        limits: _Limits,
         cuts: Sequence[Stage],
         training: TrainingSpec | None,
         saved: Saved = NONE_SAVED,
@@ -297,11 +340,13 @@ class PlanSearch:
         if training:
             updates = training.optimizer.leaves
             trainable = frozenset(leaf for leaf in self._floats if updates[leaf].reads_gradient)
-        program = self._program(limit, cuts, trainable, saved)
-        self._limits[id(program)] = limit
+        program = self._program(limits, cuts, trainable, saved)
+        self._limits[id(program)] = limits
         if id(program) not in self._works:
             # Each process stores only its share of a chunk.
-            size = min(limit // 2, _CHUNK_BYTES * len(self._executables.device_mesh.processes))
+            size = min(
+                limits.weights // 2, _CHUNK_BYTES * len(self._executables.device_mesh.processes)
+            )
             layout = request.layout or lay_out(
                 program, request.own_leaves, training, request.zero, size, request.storage
             )
@@ -311,12 +356,12 @@ class PlanSearch:
         return self._works[id(program)]
 
     def _program(
-        self, limit: int, cuts: Sequence[Stage], trainable: frozenset[int] | None, saved: Saved
+        self, limits: _Limits, cuts: Sequence[Stage], trainable: frozenset[int] | None, saved: Saved
     ) -> Program:
         """The program for a cut. It is a forward pass if `trainable` is None."""
         request, executables = self._request, self._executables
-        model = self._windowed[limit]
-        key = (limit, trainable, saved, *(len(stage.ops) for stage in cuts))
+        model = self._windowed[limits]
+        key = (limits, trainable, saved, *(len(stage.ops) for stage in cuts))
         if key not in self._programs:
             sharded_shapes = request.zero.sharded_shapes
             is_distributed = executables.device_mesh.count > 1
@@ -342,6 +387,16 @@ def _temporaries(program: Program) -> dict[Stage, int]:
         for call in visit.calls:
             sizes[visit.stage] = max(sizes[visit.stage], call.executable.scratch_bytes)
     return dict(zip(program.stages, sizes, strict=True))
+
+
+def _halves(model: Windowed, stages: Sequence[Stage]) -> dict[Stage, tuple[Stage, Stage]]:
+    """Each of these stages cut in two, within the section that it was cut from."""
+    halves: dict[Stage, tuple[Stage, Stage]] = {}
+    for section in model.sections():
+        ops = set(section.graph.ops)
+        if own := [stage for stage in stages if stage.ops[0] in ops]:
+            halves.update(zip(own, halved(section, own), strict=True))
+    return halves
 
 
 def _replaced(cuts: Sequence[Stage], halves: Mapping[Stage, Sequence[Stage]]) -> tuple[Stage, ...]:
