@@ -25,7 +25,6 @@ from dataclasses import dataclass
 import numpy as np
 
 from jinfinity.compiler.cache_keys import CacheKeys
-from jinfinity.compiler.costs import cost
 from jinfinity.compiler.graph import Graph, Op, Value, from_jaxpr
 from jinfinity.compiler.repeats import Repeat, best_repeat
 from jinfinity.compiler.slicing import is_elementwise
@@ -60,11 +59,6 @@ class Stage:
     weight_bytes: int
     bulk: int
     users: tuple[Op, ...]
-
-    @property
-    def product_bytes(self) -> int:
-        """The size of the results of its matrix products with weights."""
-        return sum(x.nbytes for op in self.users if cost([op]).has_products for x in op.outputs)
 
 
 def cut(model: Windowed, weight_limit: int, bulk_limit: int) -> list[Stage]:

@@ -7,6 +7,7 @@ filled. They also stay valid after the engine's next step.
 
 import abc
 import operator
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -198,3 +199,13 @@ class ArrayMethods(abc.ABC):
 
     def __format__(self, spec: str) -> str:
         return format(self.item(), spec) if spec else str(self)
+
+
+def register_with_flax(cls: type) -> None:
+    """Lets `flax.serialization` write a class as an array, if Flax is in use.
+
+    Flax takes a second to import, so this never imports it.
+    """
+    serialization = sys.modules.get("flax.serialization")
+    if register := getattr(serialization, "register_serialization_state", None):
+        register(cls, np.asarray, lambda _, state: state, override=True)

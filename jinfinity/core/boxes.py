@@ -15,8 +15,8 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from numpy.typing import DTypeLike
 
-from jinfinity.core import array_protocol
-from jinfinity.core.array_methods import ArrayMethods
+from jinfinity.core import compat
+from jinfinity.core.array_methods import ArrayMethods, register_with_flax
 
 Shape = tuple[int, ...]
 Box = tuple[tuple[int, int], ...]
@@ -132,7 +132,7 @@ class BoxedArray(ArrayMethods):
     def __init__(self, shape: Shape, dtype: DTypeLike) -> None:
         self.shape = tuple(shape)
         self.dtype = np.dtype(dtype)
-        array_protocol.register_with_flax(type(self))
+        register_with_flax(type(self))
 
     @abc.abstractmethod
     def read(self, box: Box) -> np.ndarray:
@@ -172,7 +172,7 @@ class BoxedArray(ArrayMethods):
         return f"{type(self).__name__}(shape={self.shape}, dtype={self.dtype})"
 
 
-array_protocol.register_with_jax(BoxedArray)
+compat.register_array_type(BoxedArray)
 
 
 def _bound(index: tuple[Any, ...], shape: Shape) -> tuple[Box, tuple[Any, ...]]:

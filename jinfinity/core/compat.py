@@ -7,6 +7,7 @@ from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 from jax.extend import core, source_info_util
 from jax.interpreters import mlir, partial_eval
 
@@ -280,3 +281,44 @@ def compile_only_gpus(target: str, nodes: int, on_a_node: int) -> list[Any]:
 
     shape = f"1x{nodes}x{on_a_node}"
     return topologies.get_topology_desc("", "cuda", target_config=target, topology=shape).devices
+
+
+def operands_of(value: Any) -> Iterator[Any]:
+    """The tracers that the operation which made `value` computed it from.
+
+    It yields nothing where that is unknown: for an array, for the result of a loop or of an
+    operation with effects, and under a version of JAX that keeps no such record.
+    """
+    equation: Any = getattr(value, "parent", None)
+    operands = getattr(equation, "in_tracers", ())
+    if not operands or equation.effects:
+        return
+    if not (inner := bodies(equation.params)):
+        yield from operands
+    elif equation.primitive.name in CALLS | {"cond"}:
+        wanted = [result is value.val for result in equation.outvars]
+        for jaxpr in inner:
+            _, used = partial_eval.dce_jaxpr(split_constants(jaxpr)[0], wanted)
+            # A cond's first operand chooses the branch.
+            passed = operands[len(operands) - len(used) :]
+            yield from (x for x, is_used in zip(passed, used, strict=True) if is_used)
+
+
+def register_array_type(cls: type) -> None:
+    """Lets a class and its subclasses be arguments of `jax.jit`, `jax.grad` and `jax.device_put`.
+
+    JAX gets the type without reading, and the contents only when it runs something. It has no
+    public interface for this. If the private one changes, JAX refuses such arguments as invalid.
+    """
+
+    def type_of(array: Any) -> Any:
+        dtype = jax.dtypes.canonicalize_dtype(array.dtype)
+        return jax.typeof(np.broadcast_to(np.zeros((), dtype), array.shape))
+
+    with contextlib.suppress(ImportError, AttributeError):
+        from jax._src import core as jax_core
+        from jax._src import dtypes
+
+        canonical = dtypes.canonicalize_value
+        dtypes.register_canonicalize_value_handler(cls, lambda x: canonical(np.asarray(x)))
+        jax_core.pytype_aval_mappings[cls] = type_of

@@ -9,8 +9,8 @@ import weakref
 
 import jax
 
+from jinfinity.core.compat import operands_of
 from jinfinity.core.errors import Error
-from jinfinity.core.tracers import operands_of
 
 WAY_OUT = (
     "To skip a step, put its update inside a branch: "

@@ -9,15 +9,17 @@ following each axis of the leaf through the traced operations. For a leaf x of s
     z = x @ a                  axis 0
 
 So only axis 0 is a batch axis. An operation that has no rule here is taken to mix all axes. To
-support a new primitive, add a function to `_LABELS`.
+support a new primitive, add a function to `LABELS` in `compiler/axes.py`.
 """
 
-import math
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
+from jinfinity.compiler.axes import LABELS, Labels, matched, reshaped
+from jinfinity.compiler.axes import MixedError as MixedError
+from jinfinity.compiler.axes import Position as Position
+from jinfinity.compiler.axes import Positions as Positions
 from jinfinity.compiler.graph import Graph, Op, Value, from_jaxpr
-from jinfinity.compiler.slicing import dot_axes, is_elementwise
 from jinfinity.core import compat
 from jinfinity.optim.simplify import WRAPPERS
 
@@ -27,28 +29,6 @@ class BatchAxis(NamedTuple):
 
     axis: int
     state: tuple[int, ...]
-
-
-class Position(NamedTuple):
-    """Where the followed axis lies in a value.
-
-    Attributes:
-        stride: If a reshape has merged it with later axes, their size.
-    """
-
-    axis: int
-    stride: int = 1
-
-
-Positions = Sequence[Position | None]
-"""A position for each of some values. None is for a value that is the same for all slices."""
-
-_Labels = Sequence[Sequence[int | None]]
-"""A label for each axis of each operand and then each result. Equal labels are one batch axis."""
-
-
-class MixedError(Exception):
-    """An operation combines different slices along the followed axis."""
 
 
 def follow(
@@ -69,7 +49,7 @@ def through(op: Op, given: Positions, size: int) -> tuple[Positions, Positions]:
     It may need one in an operand that has none, such as a constant with a rate for each layer.
     """
     if op.name == "reshape" and op.params["dimensions"] is None:
-        return given, [_reshaped(op, _only(given), size)]
+        return given, [reshaped(op.inputs[0].shape, op.outputs[0].shape, _only(given), size)]
     if op.name == "scan" and not _maps_slices(op, given):
         return _scan(op, given, size)
     if op.name == "while":
@@ -78,14 +58,11 @@ def through(op: Op, given: Positions, size: int) -> tuple[Positions, Positions]:
         operands = given[op.name == "cond" :]
         branches = [_results(from_jaxpr(x), operands, size) for x in compat.bodies(op.params)]
         return given, _merged(*branches)
-    rule = _elementwise if is_elementwise(op) else _LABELS.get(op.name)
+    rule = _map if op.name == "scan" else LABELS.get(op.name)
     if rule is None:
         raise MixedError
-    labels = rule(op)
-    found = {(own[x.axis], x.stride) for own, x in zip(labels, given, strict=False) if x}
-    label, stride = found.pop()
-    positions = [Position(own.index(label), stride) if label in own else None for own in labels]
-    if found or label is None or not all(positions[len(given) :]):
+    positions = matched(rule(op), given)
+    if not all(positions[len(given) :]):
         raise MixedError
     return positions[: len(given)], positions[len(given) :]
 
@@ -104,16 +81,6 @@ def _only(positions: Positions) -> Position:
 
 def _merged(*rows: Positions) -> Positions:
     return [_only(column) if any(column) else None for column in zip(*rows, strict=True)]
-
-
-def _reshaped(op: Op, position: Position, size: int) -> Position:
-    old, new = op.inputs[0].shape, op.outputs[0].shape
-    stride = position.stride * math.prod(old[position.axis + 1 :])
-    for axis in range(len(new)):
-        inner = math.prod(new[axis + 1 :])
-        if inner and stride % inner == 0 and inner * new[axis] % (stride * size) == 0:
-            return Position(axis, stride // inner)
-    raise MixedError
 
 
 def _results(body: Graph, given: Positions, size: int) -> Positions:
@@ -155,45 +122,7 @@ def _while(op: Op, given: Positions, size: int) -> tuple[Positions, Positions]:
     return [*given[:end], *carry], carry
 
 
-def _elementwise(op: Op) -> _Labels:
-    shape = op.outputs[0].shape
-    values = (*op.inputs, *op.outputs)
-    return [[i if size == shape[i] else None for i, size in enumerate(x.shape)] for x in values]
-
-
-def _along(op: Op, mixed: Collection[int] = ()) -> _Labels:
-    """For an operation that keeps its axes, but works along `mixed` and any that it resizes."""
-    shapes = [value.shape for value in (*op.inputs, *op.outputs)]
-    sizes = enumerate(zip(*filter(None, shapes), strict=True))
-    labels = [i if len(set(column)) == 1 and i not in mixed else None for i, column in sizes]
-    return [labels if shape else [] for shape in shapes]
-
-
-def _removing(op: Op, axes: Collection[int]) -> _Labels:
-    """For an operation whose operands or results lack `axes`, which the others have."""
-    ranks = [len(value.shape) for value in (*op.inputs, *op.outputs)]
-    labels = [None if i in axes else i for i in range(max(ranks))]
-    return [labels if x == max(ranks) else [i for i in labels if i is not None] for x in ranks]
-
-
-def _broadcast(op: Op) -> _Labels:
-    shape = op.outputs[0].shape
-    kept = zip(op.params["broadcast_dimensions"], op.inputs[0].shape, strict=True)
-    return [[i if size == shape[i] else None for i, size in kept], range(len(shape))]
-
-
-def _dot(op: Op) -> _Labels:
-    operands = (map(dot_axes(op, i).get, range(len(x.shape))) for i, x in enumerate(op.inputs))
-    return [*map(list, operands), range(len(op.outputs[0].shape))]
-
-
-def _matrices(op: Op) -> _Labels:
-    count = len(op.inputs[0].shape) - 2
-    values = (*op.inputs, *op.outputs)
-    return [[i if i < count else None for i in range(len(x.shape))] for x in values]
-
-
-def _map(op: Op) -> _Labels:
+def _map(op: Op) -> Labels:
     """For a scan along the followed axis. A carry would pass from one slice to the next."""
     constants, carried = compat.scan_arity(op.params)
     values = enumerate((*op.inputs, *op.outputs))
@@ -202,29 +131,3 @@ def _map(op: Op) -> _Labels:
     return [
         [0 if n >= constants and not i else None for i in range(len(x.shape))] for n, x in values
     ]
-
-
-_REDUCING = ("sum", "prod", "max", "min", "and", "or", "xor")
-_LABELS: dict[str, Callable[[Op], _Labels]] = {
-    **dict.fromkeys(
-        ("argmax", "argmin", *(f"reduce_{name}" for name in _REDUCING)),
-        lambda op: _removing(op, op.params["axes"]),
-    ),
-    **dict.fromkeys(
-        ("cumlogsumexp", "cummax", "cummin", "cumprod", "cumsum", "top_k"),
-        lambda op: _along(op, [op.params["axis"]]),
-    ),
-    **dict.fromkeys(
-        ("concatenate", "dynamic_slice", "dynamic_update_slice", "slice", "split"), _along
-    ),
-    **dict.fromkeys(("cholesky", "eigh", "lu", "qr", "svd", "triangular_solve"), _matrices),
-    **dict.fromkeys(("stack", "unstack"), lambda op: _removing(op, [op.params["axis"]])),
-    "broadcast_in_dim": _broadcast,
-    "dot_general": _dot,
-    "pad": lambda op: _along(op, [i for i, x in enumerate(op.params["padding_config"]) if any(x)]),
-    "rev": lambda op: _along(op, op.params["dimensions"]),
-    "scan": _map,
-    "sort": lambda op: _along(op, [op.params["dimension"]]),
-    "squeeze": lambda op: _removing(op, op.params["dimensions"]),
-    "transpose": lambda op: [range(len(op.inputs[0].shape)), op.params["permutation"]],
-}

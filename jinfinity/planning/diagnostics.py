@@ -84,5 +84,5 @@ def finer_tiles_may_help(failure: FitFailure, budget: int, *, may_open: bool) ->
         return False
     if failure.shortfall.setting == "host_memory":
         return True
-    is_closed = any(op.name in ("scan", *compat.REMATS) for op in failure.stage.users)
+    is_closed = any(op.name in ("scan", "shard_map", *compat.REMATS) for op in failure.stage.users)
     return (may_open and is_closed) or 32 * failure.stage.weight_bytes > failure.shortfall.need

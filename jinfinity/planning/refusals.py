@@ -133,7 +133,9 @@ class Refusal:
         leaves = {
             windows[x].leaf for each in failure.stage.ops for x in each.inputs if x in windows
         }
-        if _layers(op) > 1:
+        if str(op).startswith("while "):
+            yield "run the loop with apply, outside any shard_map"
+        elif _layers(op) > 1:
             yield "wrap each layer instead of the whole"
         elif len(leaves) > 1:
             yield "apply it to smaller parts of the weights"

@@ -11,7 +11,7 @@ Only XLA knows how much memory a stage needs, so the search tries and corrects:
    (`compiler/sequence.py`), and also halve those tiles in 3. On an accelerator this comes first if
    an activation would make too large a block of temporaries however the stages are cut.
 5. Once they fit, halve the stages whose temporaries are too large a block for an accelerator. Then
-   use spare memory to turn off activation checkpointing for the last stages' matrix products.
+   choose which stages save their matrix products, in place of recomputing them (`products.py`).
 
 The last resort of 3 and of 4 is a *finest cut*, in which each stage has one use of weights. It does
 not depend on the budgets, so compiling it once shows which budgets are certain to fit, and the
