@@ -129,7 +129,7 @@ def test_the_micro_batches_of_a_sharded_batch_stay_sharded():
         features(0, (16, 3)), NamedSharding(Mesh(jax.devices()[:4], ("x",)), P("x"))
     )
     batches = MicroBatches(batch, (), ji.Config(micro_batches=2), DeviceMesh(mesh_of(4)))
-    first, _, second, _ = batches.inputs()
+    first, _, second, _ = batches.inputs([], {})
     assert [x.addressable_data(0).shape for x in (first, second)] == [(2, 3)] * 2
     assert_close(np.concatenate([first, second]), np.asarray(batch))
 
