@@ -25,10 +25,12 @@ from emulator import Emulator
 from flax import nnx
 
 import jinfinity as ji
+from jinfinity.compiler import partition
 from jinfinity.core.sizes import GiB
 from jinfinity.models import layers, presets
 from jinfinity.models.hf import pretrained
 from jinfinity.models.hf.config import HFConfig
+from jinfinity.ops import blockwise
 from jinfinity.planning import search
 from jinfinity.planning.hardware import NAMED, Hardware
 
@@ -102,13 +104,13 @@ def engine_for(case: Case) -> Iterator[tuple[ji.Engine, np.ndarray]]:
     sizes = {
         name: getattr(search, name) // area for name in ("_CHUNK_BYTES", "_LARGEST_LINKED_STAGE")
     }
-    blocks = {
-        "_QUERY_BLOCK": layers._QUERY_BLOCK // case.shrink,
-        "cross_entropy": functools.partial(ji.cross_entropy, block_size=2048 // case.shrink),
-    }
+    loss = functools.partial(ji.cross_entropy, block_size=2048 // case.shrink)
+    side = blockwise.block_side("gpu") // case.shrink
     with (
         mock.patch.multiple(search, **sizes),
-        mock.patch.multiple(layers, **blocks),
+        mock.patch.object(partition, "_BUSY_BULK", partition._BUSY_BULK // area),
+        mock.patch.object(layers, "cross_entropy", loss),
+        mock.patch.object(blockwise, "block_side", return_value=side),
         ji.Engine(
             lambda params, batch: nnx.merge(graphdef, params).loss(batch),
             params,

@@ -40,6 +40,8 @@ NONE_SAVED = Saved()
 
 # The least gains for which a plan writes more to the SSD, and for which it moves products at all.
 _WORTH_WEAR, _WORTH_MOVING = 1.05, 1.01
+# Placing a large model takes seconds, so each candidate saves this many times as much as the last.
+_WORTH_TRYING = 1.25
 # Saving attention alone means compiling a third form of each stage, so it must pay this much more.
 _ATTENTION_FIRST = 2
 
@@ -110,16 +112,18 @@ class _Chooser:
         displaces = not plain.placement.on_device.issuperset(plain.work.layout.own.chunks)
         displaces = displaces and plain.forecast(self.hardware).bottleneck == COMPUTE
         for reserved in (state, state // 2, 0) if displaces else (state,):
-            if len(chosen := _within(options, spare - reserved)) > len(kept):
-                found = self._kept(chosen)
+            if len(chosen := _within(options, spare - reserved)) > _WORTH_TRYING * len(kept):
+                found = self._kept(chosen, beyond=len(kept))
                 if not (found and self._gain(best, found[0]) > 1):
                     break
                 best, kept = found
         return best, kept
 
-    def _kept(self, options: Sequence[_Option]) -> tuple[ExecutionPlan, Sequence[_Option]] | None:
+    def _kept(
+        self, options: Sequence[_Option], beyond: int = 0
+    ) -> tuple[ExecutionPlan, Sequence[_Option]] | None:
         # The estimate omits what else a stage then saves, and each attempt means compiling.
-        for chosen in _halving(options):
+        for chosen in (x for x in _halving(options) if len(x) > beyond):
             plan = self.place(self._work(chosen))
             if plan and not _offloads_activations(plan):
                 return plan, chosen
