@@ -13,7 +13,7 @@ from flax import nnx
 import jinfinity as ji
 from support import problems
 from support.problems import features, mlp_loss, on_disk
-from support.reference import adamw, assert_close, assert_same_bits, to_numpy
+from support.reference import Problem, adamw, assert_close, assert_same_bits, resident, to_numpy
 
 WIDTH = 64
 
@@ -303,3 +303,22 @@ def test_a_key_made_from_a_shared_seed_gets_a_warning():
     engine = ji.Engine(noisy, np.float32(1), adamw(), ji.Config(micro_batches=2))
     with engine, pytest.warns(match="same random numbers.*test_modules.py"):
         engine.step(np.ones(2, "f"), 0)
+
+
+def test_dropout_with_a_raw_key_follows_a_plain_loop_from_disk(tmp_path):
+    def dropped(params, x, key):
+        return mlp_loss(params, x * jax.random.bernoulli(key, 0.5, x.shape))
+
+    def accumulated(params, x, key):
+        halves = enumerate(jnp.split(x, 2))
+        return sum(dropped(params, half, jax.random.fold_in(key, i)) for i, half in halves) / 2
+
+    def arguments(step):
+        return batch(step), jax.random.PRNGKey(step)
+
+    problem = Problem(accumulated, problems.mlp(layers=10, width=WIDTH).init, arguments)
+    config = on_disk(tmp_path, problem.weight_bytes, micro_batches=2)
+    with ji.Engine(dropped, problem.init, adamw(), config) as engine:
+        for step in range(3):
+            engine.step(*arguments(step))
+        assert_close(to_numpy(engine.params), resident(problem, adamw(), 3).params)
