@@ -24,7 +24,7 @@ target_compile_options(_native PRIVATE -Wall -Wextra)
 target_link_libraries(_native PRIVATE Threads::Threads)
 
 # Compiles the one kernel source for an instruction set, with the flags that follow its name.
-# Fused multiply-adds are off so that every instruction set rounds alike.
+# The compiler may not fuse multiply-adds, so that every instruction set rounds an update alike.
 function(add_kernels name)
   string(TOUPPER ${name} upper)
   add_library(kernels_${name} OBJECT native/kernels.cpp)
@@ -37,7 +37,7 @@ endfunction()
 
 add_kernels(baseline)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|amd64|AMD64)$")
-  add_kernels(avx2 -mavx2 -mf16c)
+  add_kernels(avx2 -mavx2 -mf16c -mfma)
   add_kernels(avx512 -mavx512f)
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "^(aarch64|arm64)$")
   add_kernels(neon)

@@ -1,9 +1,10 @@
-"""Host kernels for the optimizer, gradients and checksums, built from native/.
+"""Host kernels for the optimizer, gradients, checksums and decoding, built from native/.
 
 Arrays are one-dimensional, contiguous and never converted or copied; bfloat16 is passed as a
 uint16 view. The kernels release the GIL and may be called from several threads at once.
 `threads=0` uses every CPU that the caller may run on, and `instruction_set=None` the best one.
-Neither changes a result, and float32 subnormals count as zero, as they do in XLA's CPU backend.
+Neither changes a result, except in `project`. Float32 subnormals count as zero, as they do in XLA's
+CPU backend.
 """
 
 from collections.abc import Sequence
@@ -96,6 +97,22 @@ def add(
     instruction_set: str | None = None,
 ) -> None:
     """Adds `source`, of the same type, to `target`. Each sum is taken in float32 and rounded."""
+
+def project(
+    result: NDArray[np.float32],
+    x: NDArray[np.float32],
+    matrix: NDArray[np.float32 | np.float16 | np.uint16],
+    *,
+    inputs: int,
+    is_transposed: bool = False,
+    threads: int = 0,
+    instruction_set: str | None = None,
+) -> None:
+    """Sets `result` to `x @ matrix.T`, or to `x @ matrix` if that `is_transposed`.
+
+    Each row of `x` has `inputs` elements. The sums are float32, in an order that depends on the
+    instruction set, but not on the other rows or on `threads`.
+    """
 
 def copy(target: NDArray[np.uint8], source: NDArray[np.uint8], *, threads: int = 0) -> None:
     """Copies `source` into `target`, which must not overlap it."""

@@ -19,6 +19,8 @@ namespace {
 constexpr std::size_t kBlockSize = 1 << 16;
 // Copying this much takes about as long.
 constexpr std::size_t kCopyBytes = 1 << 19;
+// A block of a product has about this many weights, in outputs that make whole tiles and vectors.
+constexpr std::size_t kProductWeights = 1 << 18, kProductOutputs = 48;
 
 std::size_t count_blocks(std::size_t size) { return (size + kBlockSize - 1) / kBlockSize; }
 
@@ -44,7 +46,9 @@ std::vector<InstructionSet> detect_instruction_sets() {
   if (__builtin_cpu_supports("avx512f")) sets.push_back({"avx512", avx512});
 #endif
 #if defined(JI_HAS_AVX2)
-  if (__builtin_cpu_supports("avx2") && supports_f16c()) sets.push_back({"avx2", avx2});
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && supports_f16c()) {
+    sets.push_back({"avx2", avx2});
+  }
 #endif
 #if defined(JI_HAS_NEON)
   sets.push_back({"neon", neon});
@@ -100,6 +104,15 @@ void add(const Kernels& kernels, void* target, const void* source, Dtype dtype, 
          std::size_t threads) {
   for_each_block(size, threads, [&](std::size_t, std::size_t begin, std::size_t end) {
     kernels.add(target, source, dtype, begin, end);
+  });
+}
+
+void project(const Kernels& kernels, const Product& product, std::size_t threads) {
+  const std::size_t tiles = kProductWeights / kProductOutputs / product.inputs + 1;
+  const std::size_t step = product.is_transposed ? kProductColumns : tiles * kProductOutputs;
+  parallel_for((product.outputs + step - 1) / step, threads, [&](std::size_t block) {
+    const FlushSubnormals mode;
+    kernels.project(product, block * step, std::min(product.outputs, (block + 1) * step));
   });
 }
 

@@ -35,6 +35,8 @@ double sum_of_squares(const Kernels& kernels, const void* values, Dtype dtype, s
 void add(const Kernels& kernels, void* target, const void* source, Dtype dtype, std::size_t size,
          std::size_t threads);
 
+void project(const Kernels& kernels, const Product& product, std::size_t threads);
+
 void copy(void* target, const void* source, std::size_t bytes, std::size_t threads);
 
 }  // namespace jinfinity

@@ -1,8 +1,8 @@
 // AdamW, the sum of squares and addition, compiled once for each instruction set together with
-// compact.h and hashes.h. JI_TARGET names the table.
+// compact.h, hashes.h and products.h. JI_TARGET names the table.
 //
-// Every operation is a correctly rounded IEEE one, in the same order whatever the vector width,
-// so all instruction sets give the same numbers.
+// Except in the products, every operation is a correctly rounded IEEE one, in the same order
+// whatever the vector width, so all instruction sets give the same numbers.
 
 #include "kernels.h"
 
@@ -11,6 +11,7 @@
 #include "compact.h"
 #include "hashes.h"
 #include "loops.h"
+#include "products.h"
 
 namespace jinfinity {
 namespace {
@@ -122,7 +123,7 @@ void add(void* target, const void* source, Dtype dtype, std::size_t begin, std::
 
 }  // namespace
 
-const Kernels JI_TARGET = {adamw,          compact_adamw, encode,       decode,
-                           sum_of_squares, add,           add_checksums};
+const Kernels JI_TARGET = {adamw,          compact_adamw, encode,        decode,
+                           sum_of_squares, add,           add_checksums, project};
 
 }  // namespace jinfinity

@@ -10,6 +10,8 @@ namespace jinfinity {
 enum class Dtype { float32, float16, bfloat16, uint8, int8, uint32 };
 
 constexpr std::size_t kPageBytes = 4096;
+// The most columns of a transposed matrix in one call. They make runs that memory serves quickly.
+constexpr std::size_t kProductColumns = 512;
 
 enum class Float16 : std::uint16_t {};
 enum class Bfloat16 : std::uint16_t {};
@@ -60,7 +62,17 @@ struct CompactUpdate {
   Place place;
 };
 
-// A kernel with `begin` and `end` covers the elements [begin, end).
+// `result = x @ matrix.T`, or `x @ matrix` if that is transposed.
+struct Product {
+  float* result;       // [rows, outputs]
+  const float* x;      // [rows, inputs]
+  const void* matrix;  // [outputs, inputs], or [inputs, outputs] if it is transposed.
+  Dtype dtype;
+  bool is_transposed;
+  std::size_t rows, inputs, outputs;
+};
+
+// A kernel with `begin` and `end` covers the elements [begin, end), or a product's outputs.
 struct Kernels {
   void (*adamw)(const Update& update, std::size_t begin, std::size_t end);
   void (*compact_adamw)(const CompactUpdate& update, std::size_t begin, std::size_t end);
@@ -71,6 +83,7 @@ struct Kernels {
   void (*add)(void* target, const void* source, Dtype dtype, std::size_t begin, std::size_t end);
   void (*add_checksums)(std::uint32_t* sums, const std::uint8_t* pages, std::size_t count,
                         std::size_t skip, std::size_t block_pages);
+  void (*project)(const Product& product, std::size_t begin, std::size_t end);
 };
 
 extern const Kernels avx512, avx2, neon, baseline;

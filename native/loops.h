@@ -35,13 +35,17 @@ struct Tail {
 // a square root and a division. So it follows strip by strip, from the L1 cache.
 constexpr std::size_t kStripSize = 256;
 
-// Fetches a strip ahead, since the hardware's prefetcher stops at each page boundary. The address
-// may lie past the array, which is harmless to a prefetch but not allowed of a pointer.
+// The address may lie past the array, which is harmless to a prefetch but not allowed of a pointer.
+template <typename Element>
+inline void prefetch_at(const Element* position, std::size_t ahead) {
+  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<std::uintptr_t>(position) +
+                                                   ahead * sizeof(Element)));
+}
+
+// Fetches a strip ahead, since the hardware's prefetcher stops at each page boundary.
 template <typename... Element>
 inline void prefetch(const Element*... position) {
-  (__builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<std::uintptr_t>(position) +
-                                                    kStripSize * sizeof(Element))),
-   ...);
+  (prefetch_at(position, kStripSize), ...);
 }
 
 }  // namespace

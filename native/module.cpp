@@ -205,6 +205,35 @@ void py_add(nb::handle target, nb::handle source, int threads,
   add(kernels, sums.data(), terms.data(), sums.dtype(), sums.size(), threads);
 }
 
+void py_project(nb::handle result, nb::handle x, nb::handle matrix, std::size_t inputs,
+                bool is_transposed, int threads,
+                const std::optional<std::string>& instruction_set) {
+  const Kernels& kernels = find_kernels(instruction_set);
+  check_threads(threads);
+  const Operand to("result", result, Access::write, kSingle);
+  const Operand from("x", x, Access::read, kSingle);
+  const Operand weights("matrix", matrix, Access::read, kAny);
+  if (inputs == 0) throw std::invalid_argument("inputs must be 1 or more");
+  const std::size_t rows = from.size() / inputs, outputs = weights.size() / inputs;
+  check_size(from, rows * inputs);
+  check_size(weights, outputs * inputs);
+  check_size(to, rows * outputs);
+  if (to.overlaps(from) || to.overlaps(weights)) {
+    throw std::invalid_argument("result overlaps x or matrix");
+  }
+
+  const Product product{static_cast<float*>(to.data()),
+                        static_cast<const float*>(from.data()),
+                        weights.data(),
+                        weights.dtype(),
+                        is_transposed,
+                        rows,
+                        inputs,
+                        outputs};
+  const nb::gil_scoped_release unlocked;
+  project(kernels, product, threads);
+}
+
 void py_copy(nb::handle target, nb::handle source, int threads) {
   check_threads(threads);
   const Operand to("target", target, Access::write, {Dtype::uint8});
@@ -241,7 +270,7 @@ std::vector<std::string> py_instruction_sets() {
 }  // namespace jinfinity
 
 NB_MODULE(_native, module) {
-  module.doc() = "Host kernels for the optimizer, gradients and checksums.";
+  module.doc() = "Host kernels for the optimizer, gradients, checksums and decoding.";
   module.def("adamw", &jinfinity::py_adamw, "weights"_a, "first"_a, "second"_a, "gradient"_a,
              "coefficients"_a, nb::kw_only(), "copy"_a = nb::none(), "threads"_a = 0,
              "instruction_set"_a = nb::none(), "Takes one AdamW step in place.");
@@ -258,6 +287,9 @@ NB_MODULE(_native, module) {
              "Returns the sum of squares, and whether every value is finite.");
   module.def("add", &jinfinity::py_add, "target"_a, "source"_a, nb::kw_only(), "threads"_a = 0,
              "instruction_set"_a = nb::none(), "Adds one array to another in place.");
+  module.def("project", &jinfinity::py_project, "result"_a, "x"_a, "matrix"_a, nb::kw_only(),
+             "inputs"_a, "is_transposed"_a = false, "threads"_a = 0,
+             "instruction_set"_a = nb::none(), "Multiplies a few rows by a matrix.");
   module.def("copy", &jinfinity::py_copy, "target"_a, "source"_a, nb::kw_only(), "threads"_a = 0,
              "Copies bytes.");
   module.def("add_checksums", &jinfinity::py_add_checksums, "sums"_a, "pages"_a, "skip"_a,

@@ -1,7 +1,8 @@
 // The vector types of the instruction set being compiled, and conversions to and from memory.
 //
-// Arithmetic is written with the compiler's vector extension. Only the square root, changes of
-// element width and the test of a comparison's lanes differ by instruction set.
+// Arithmetic is written with the compiler's vector extension. Only the square root, the fused
+// multiply-add, changes of element width and the test of a comparison's lanes differ by
+// instruction set.
 
 #pragma once
 
@@ -49,6 +50,7 @@ inline Words widen(Halves x) { return (Words)_mm512_cvtepu16_epi32((__m256i)x); 
 inline Halves narrow(Words x) { return (Halves)_mm512_cvtepi32_epi16((__m512i)x); }
 inline bool any(Ints x) { return _mm512_test_epi32_mask((__m512i)x, (__m512i)x); }
 inline Floats square_root(Floats x) { return _mm512_sqrt_ps(x); }
+inline Floats multiply_add(Floats x, Floats y, Floats z) { return _mm512_fmadd_ps(x, y, z); }
 inline Floats from_float16(Halves x) { return _mm512_cvtph_ps((__m256i)x); }
 inline Halves to_float16(Floats x) { return (Halves)_mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT); }
 
@@ -61,6 +63,7 @@ inline Halves narrow(Words x) {
 }
 inline bool any(Ints x) { return _mm256_movemask_ps((__m256)x); }
 inline Floats square_root(Floats x) { return _mm256_sqrt_ps(x); }
+inline Floats multiply_add(Floats x, Floats y, Floats z) { return _mm256_fmadd_ps(x, y, z); }
 inline Floats from_float16(Halves x) { return _mm256_cvtph_ps((__m128i)x); }
 inline Halves to_float16(Floats x) { return (Halves)_mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT); }
 
@@ -70,6 +73,9 @@ inline Words widen(Halves x) { return (Words)vmovl_u16((uint16x4_t)x); }
 inline Halves narrow(Words x) { return (Halves)vmovn_u32((uint32x4_t)x); }
 inline bool any(Ints x) { return vmaxvq_u32((uint32x4_t)x); }
 inline Floats square_root(Floats x) { return (Floats)vsqrtq_f32((float32x4_t)x); }
+inline Floats multiply_add(Floats x, Floats y, Floats z) {
+  return (Floats)vfmaq_f32((float32x4_t)z, (float32x4_t)x, (float32x4_t)y);
+}
 inline Floats from_float16(Halves x) { return (Floats)vcvt_f32_f16((float16x4_t)x); }
 inline Halves to_float16(Floats x) { return (Halves)vcvt_f16_f32((float32x4_t)x); }
 
@@ -81,6 +87,7 @@ constexpr std::int32_t kRebias = (127 - 15) << 23;
 inline Words widen(Halves x) { return __builtin_convertvector(x, Words); }
 inline Halves narrow(Words x) { return __builtin_convertvector(x, Halves); }
 inline bool any(Ints x) { return x[0] | x[1] | x[2] | x[3]; }
+inline Floats multiply_add(Floats x, Floats y, Floats z) { return x * y + z; }
 
 inline Floats square_root(Floats x) {
   for (std::size_t lane = 0; lane < kLanes; ++lane) x[lane] = __builtin_sqrtf(x[lane]);

@@ -15,7 +15,8 @@ try:
 except ImportError:
     _native = portable  # type: ignore[misc]
 
-_KERNEL_TYPES = (np.float32, np.float16, ml_dtypes.bfloat16)
+IS_COMPILED = _native is not portable
+KERNEL_TYPES = (np.float32, np.float16, ml_dtypes.bfloat16)
 _OF_THE_GRADIENT = [COEFFICIENTS.index(name) for name in ("first_gain", "gradient_scale")]
 
 
@@ -67,7 +68,7 @@ def compact_adamw(
 
 def encode(high: np.ndarray, low: np.ndarray, weights: np.ndarray) -> None:
     """`compact.encode` into contiguous planes."""
-    given = np.ascontiguousarray(weights, None if weights.dtype in _KERNEL_TYPES else np.float32)
+    given = np.ascontiguousarray(weights, None if weights.dtype in KERNEL_TYPES else np.float32)
     _native.encode(_written(high), _written(low), _flat(given), threads=kernel_threads())
 
 
@@ -90,10 +91,19 @@ def copy(target: np.ndarray, source: np.ndarray) -> None:
 
 def add(target: np.ndarray, source: np.ndarray) -> None:
     """Adds an array to a contiguous one of the same shape and type."""
-    if target.dtype in _KERNEL_TYPES:
+    if target.dtype in KERNEL_TYPES:
         _native.add(_flat(target), _flat(np.ascontiguousarray(source)), threads=kernel_threads())
     else:
         portable.add(target, source)
+
+
+def project(
+    result: np.ndarray, x: np.ndarray, matrix: np.ndarray, *, is_transposed: bool = False
+) -> None:
+    """Sets `result` to `x @ matrix.T`, or `x @ matrix`. Use it only if `IS_COMPILED`."""
+    arrays = _written(result), _flat(x), _flat(matrix)
+    threads = kernel_threads()
+    _native.project(*arrays, inputs=x.shape[-1], is_transposed=is_transposed, threads=threads)
 
 
 def _unscaled(coefficients: np.ndarray, unscale: float | np.float32) -> np.ndarray:
