@@ -52,9 +52,9 @@ def unbundle(sparse: ffn.Neurons) -> None:
     """Emulates up rows and down columns that lie apart: two reads of half the size."""
     read = sparse._read
 
-    def twice(record: np.ndarray, offset: int) -> None:
-        for part, half in enumerate(np.split(record, 2)):
-            read(half, offset + part * half.nbytes)
+    def twice(record: np.ndarray, offset: int) -> int:
+        halves = enumerate(np.split(record, 2))
+        return sum(read(half, offset + part * half.nbytes) for part, half in halves)
 
     sparse._read = twice
 
@@ -99,9 +99,9 @@ def main() -> int:
             for name, sparse in ways.items():
                 if name in ("naive", "unbundled") and start > starts[1]:
                     continue
-                before = sparse.read_bytes
+                before = sparse.usage.read_bytes
                 runs = [follow(model, prompt, x, config, sparse.feed) for x in (rest, sampled)]
-                read = (sparse.read_bytes - before) / (2 * HALF + 2)
+                read = (sparse.usage.read_bytes - before) / (2 * HALF + 2)
                 rows.setdefault(name, []).append((runs[0][1], runs[1][1], runs[1][2], read))
         for sparse in ways.values():
             sparse.close()

@@ -16,7 +16,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import jax.numpy as jnp
 import numpy as np
@@ -52,7 +52,7 @@ class _Descriptor:
 
 
 @dataclass(frozen=True)
-class _File:
+class TensorFile:
     """A file as it was when its header was read. Without a `descriptor`, it can be copied."""
 
     path: Path
@@ -65,16 +65,28 @@ class _File:
         if len(getattr(_staging, "memory", ())) < nbytes + 2 * PAGE:
             _staging.memory = allocate(max(nbytes, BLOCK_BYTES) + 2 * PAGE)
         skip = offset % PAGE
-        memory = _staging.memory[: round_up(skip + nbytes, PAGE)]
+        self.read_pages(_staging.memory, offset - skip, skip + nbytes, is_direct=is_direct)
+        return _staging.memory[skip : skip + nbytes]
+
+    def read_pages(self, memory: np.ndarray, offset: int, nbytes: int, *, is_direct: bool) -> int:
+        """Reads the pages that hold `nbytes` from a page's `offset` on, and returns their size."""
+        pages = memory[: round_up(nbytes, PAGE)]
         with _reading(self.path):
             # One that is opened here is closed as this returns.
             descriptor = self.descriptor or _Descriptor(self.path, is_direct=is_direct)
-            file = descriptor.number
-            is_whole = direct_io.transfer(os.preadv, file, memory, offset - skip, skip + nbytes)
-            status = os.fstat(file)
+            is_whole = direct_io.transfer(os.preadv, descriptor.number, pages, offset, nbytes)
+            status = os.fstat(descriptor.number)
         if not is_whole or (status.st_size, status.st_mtime_ns) != (self.size, self.modified_ns):
             raise Error(f"{self.path} changed after it was opened. Load it again.")
-        return memory[skip : skip + nbytes]
+        return len(pages)
+
+
+class FileSpan(NamedTuple):
+    """The bytes of a file from `start` up to `stop`."""
+
+    file: TensorFile
+    start: int
+    stop: int
 
 
 class OpenFiles:
@@ -82,9 +94,9 @@ class OpenFiles:
 
     def __init__(self, *, is_direct: bool) -> None:
         self._is_direct = is_direct
-        self._files: dict[_File, _File] = {}
+        self._files: dict[TensorFile, TensorFile] = {}
 
-    def holding(self, file: _File) -> _File:
+    def holding(self, file: TensorFile) -> TensorFile:
         """The same file with a descriptor, which all of its tensors share."""
         if not file.descriptor and file not in self._files:
             with _reading(file.path):
@@ -129,6 +141,10 @@ class StoredTensor(boxes.BoxedArray):
             super().read_into(box, target)
 
     @abc.abstractmethod
+    def span_of(self, box: boxes.Box, dtype: np.dtype) -> FileSpan | None:
+        """Where a box of whole rows lies, if its bytes are an aligned array of `dtype` there."""
+
+    @abc.abstractmethod
     def held_by(self, files: OpenFiles) -> "StoredTensor":
         """The same tensor, read through descriptors that stay open."""
 
@@ -140,9 +156,16 @@ class StoredTensor(boxes.BoxedArray):
 class _FileTensor(StoredTensor):
     """One run of bytes in one file."""
 
-    def __init__(self, file: _File, offset: int, shape: boxes.Shape, stored: np.dtype) -> None:
+    def __init__(self, file: TensorFile, offset: int, shape: boxes.Shape, stored: np.dtype) -> None:
         super().__init__(shape, stored, stored)
         self._file, self._offset = file, offset
+
+    def span_of(self, box: boxes.Box, dtype: np.dtype) -> FileSpan | None:
+        start, stop = direct_io.span(box, direct_io.strides(self.shape, dtype), dtype)
+        is_usable = dtype == self._stored and not self._offset % dtype.itemsize
+        return (
+            FileSpan(self._file, self._offset + start, self._offset + stop) if is_usable else None
+        )
 
     def held_by(self, files: OpenFiles) -> StoredTensor:
         file = files.holding(self._file)
@@ -170,16 +193,23 @@ class StackedTensor(StoredTensor):
         stored = jnp.result_type(*{matrix.dtype for each in self.parts for matrix in each})
         super().__init__((len(parts), len(parts[0]) * rows, columns), stored, stored)
 
+    def span_of(self, box: boxes.Box, dtype: np.dtype) -> FileSpan | None:
+        (matrix, own, _), *others = self._matrices_in(box)
+        return None if others else matrix.span_of(own, dtype)
+
     def held_by(self, files: OpenFiles) -> StoredTensor:
         parts = [[matrix.held_by(files) for matrix in each] for each in self.parts]
         return StackedTensor(parts).astype(self.dtype)
 
     def _read_stored(self, box: boxes.Box, target: np.ndarray, *, is_direct: bool) -> None:
+        for matrix, own, part in self._matrices_in(box):
+            matrix.read_into(own, boxes.view_of(target, part, box)[0], is_direct=is_direct)
+
+    def _matrices_in(self, box: boxes.Box) -> Iterator[tuple[StoredTensor, boxes.Box, boxes.Box]]:
+        """The matrices that a box touches, and its part of each in their axes and the stack's."""
         rows, columns = self.parts[0][0].shape
         for cell, part in boxes.cells_around(self.shape, (1, rows, columns), box):
-            matrix = self.parts[cell[0][0]][cell[1][0] // rows]
-            into = boxes.view_of(target, part, box)[0]
-            matrix.read_into(boxes.within(part, cell)[1:], into, is_direct=is_direct)
+            yield self.parts[cell[0][0]][cell[1][0] // rows], boxes.within(part, cell)[1:], part
 
 
 def read_file(path: Path) -> dict[str, StoredTensor]:
@@ -191,7 +221,7 @@ def read_file(path: Path) -> dict[str, StoredTensor]:
             raise _damaged(path, "it has no whole header (is it a Git LFS pointer?)")
         header = stream.read(length)
 
-    file = _File(path.absolute(), status.st_size, status.st_mtime_ns)
+    file = TensorFile(path.absolute(), status.st_size, status.st_mtime_ns)
     tensors: dict[str, StoredTensor] = {}
     end = 0
     for start, stop, shape, code, name in _entries(header, path):

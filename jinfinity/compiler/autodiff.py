@@ -18,7 +18,7 @@ import weakref
 from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import dataclass
-from itertools import compress
+from itertools import compress, pairwise
 from typing import Any, Literal, NamedTuple
 
 import jax
@@ -57,8 +57,12 @@ def is_attention(op: Op) -> bool:
 
 def forward(model: Windowed, stages: Sequence[Stage], executables: ExecutableCache) -> Program:
     """The program that computes the model's outputs."""
-    graphs = _graphs(model, stages)
-    visits = [StageCalls(i, "forward", (_call(x, executables),)) for i, x in enumerate(graphs)]
+    parts = [_between_eager_calls(stage.ops) for stage in stages]
+    graphs = iter(_graphs(model, [ops for each in parts for ops in each]))
+    visits = [
+        StageCalls(i, "forward", tuple(_call(next(graphs), executables) for _ in each))
+        for i, each in enumerate(parts)
+    ]
     return _program(model, stages, visits, saved_stages=0)
 
 
@@ -70,7 +74,7 @@ def differentiated(
     saved: Saved,
 ) -> Program:
     """The program that also gives the gradient of the first output for the `trainable` leaves."""
-    graphs = _graphs(model, stages)
+    graphs = _graphs(model, [stage.ops for stage in stages])
     loss = model.graph.outputs[0]
     dependent = _depending_on(model, trainable)
     keys = CacheKeys(derivatives=True)
@@ -129,20 +133,27 @@ def _program(
     return Program(inputs, busy, outputs, model.windows, model.grids, tuple(stages), saved_stages)
 
 
-def _graphs(model: Windowed, stages: Sequence[Stage]) -> list[Graph]:
+def _between_eager_calls(ops: tuple[Op, ...]) -> list[tuple[Op, ...]]:
+    """Cuts a stage so that each call of `ops/eager.py` is a part by itself."""
+    edges = {i + side for i, op in enumerate(ops) if op.is_eager for side in (0, 1)}
+    return [ops[a:b] for a, b in pairwise(sorted({0, len(ops), *edges}))] or [ops]
+
+
+def _graphs(model: Windowed, stages: Sequence[tuple[Op, ...]]) -> list[Graph]:
     """Each stage as a graph. Literals that differ between otherwise equal stages become inputs."""
     used_later = set(model.graph.outputs)
     general = []
-    for stage in reversed(stages):
-        outputs = [value for op in stage.ops for value in op.outputs if value in used_later]
-        general.append(Graph(tuple(external(stage.ops, outputs)), stage.ops, tuple(outputs)))
+    for ops in reversed(stages):
+        outputs = [value for op in ops for value in op.outputs if value in used_later]
+        general.append(Graph(tuple(external(ops, outputs)), ops, tuple(outputs)))
         used_later.update(general[-1].inputs)
     general.reverse()
 
     keys = CacheKeys(derivatives=False)
     families = defaultdict(list)
     for graph in general:
-        families[keys.graph(graph)].append(graph)
+        # An eager call is not compiled, so it keeps its literals.
+        families[graph if graph.is_eager else keys.graph(graph)].append(graph)
     inputs = {}
     for family in families.values():
         columns = zip(*(graph.inputs for graph in family), strict=True)

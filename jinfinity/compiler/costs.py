@@ -114,6 +114,12 @@ def _dot(op: Op) -> Cost:
     return _product(op, op.outputs[0].size * math.prod(op.inputs[0].shape[i] for i in contracted))
 
 
+def _native_product(op: Op) -> Cost:
+    """The kernel of `inference/products.py` reads its matrix once, and multiplies in float32."""
+    x, matrix = op.inputs
+    return Cost(2 * x.shape[0] * matrix.size, 0, _memory_bound(op).nbytes)
+
+
 def _ragged_dot(op: Op) -> Cost:
     """Each row is multiplied by the matrix of one group only."""
     return _product(op, op.inputs[0].size * op.outputs[0].shape[-1])
@@ -164,6 +170,7 @@ _RULES: dict[str, Callable[[Op], Cost]] = {
     "dot_general": _dot,
     "dynamic_slice": _lookup,
     "gather": _lookup,
+    "native_product": _native_product,
     "ragged_dot_general": _ragged_dot,
     "routed_experts": _routed_experts,
     "routed_experts_gradient": _routed_experts,

@@ -48,12 +48,17 @@ Their attribute `is_waiting` tells them apart.
 CompilerOptions = Mapping[str, Any]
 """Options for XLA's compiler, by flag name."""
 
+Rewrite = Callable[[Graph], Graph]
+
 Shardings = tuple[Sharding | None, ...]
 """A sharding for each input or each output. XLA chooses for an output that has None."""
 
 
 class Executable:
-    """A graph with its shardings, compiled when it is first run or asked for its memory."""
+    """A graph with its shardings, compiled when it is first run or asked for its memory.
+
+    An eager call is the exception: it is run as it is, and states its own memory.
+    """
 
     def __init__(
         self, graph: Graph, inputs: Shardings, outputs: Shardings, cache: "ExecutableCache"
@@ -62,6 +67,9 @@ class Executable:
         self.inputs, self._outputs = inputs, outputs
         self._cache = cache
         self._compiled: Outcome[list[Compiled]] | None = None
+
+    def __call__(self, *args: jax.Array) -> list[jax.Array]:
+        return self.graph(*args) if self.graph.is_eager else self.compiled(*args)
 
     def jitted(self) -> tuple[Wrapped, list[jax.ShapeDtypeStruct]]:
         """The graph as a jitted function, and the types of its arguments."""
@@ -74,7 +82,7 @@ class Executable:
         return jitted, list(map(Value.abstract, graph.inputs, self.inputs))
 
     def start_compiling(self, pool: ThreadPoolExecutor) -> None:
-        if self._compiled is not None:
+        if self._compiled is not None or self.graph.is_eager:
             return
         has_x64 = compat.has_x64()
         jitted, types = self.jitted()
@@ -116,6 +124,8 @@ class Executable:
     @functools.cached_property
     def scratch_bytes(self) -> int:
         """XLA's temporaries: what a run needs beside its inputs and outputs."""
+        if self.graph.is_eager:
+            return int(self.graph.ops[0].params["scratch_bytes"])
         analyses: list[Any] = [x.memory_analysis() for x in self.executables]
         return max(int(x.temp_size_in_bytes) for x in analyses)
 
@@ -168,13 +178,19 @@ class Backlog:
 class ExecutableCache:
     """A cache that gives equal graphs the same `Executable`, for as long as that is in use.
 
+    Args:
+        rewrite: Gives an equivalent graph to compile in place of each one.
+
     Attributes:
         variants: The sets of compiler options with which each graph is compiled.
         compile_lock: Held during each compilation.
         has_stand_ins: Whether custom kernels are replaced, because their accelerator is absent.
     """
 
-    def __init__(self, device_mesh: DeviceMesh, *, will_run: bool = True) -> None:
+    def __init__(
+        self, device_mesh: DeviceMesh, *, will_run: bool = True, rewrite: Rewrite | None = None
+    ) -> None:
+        self._rewrite = rewrite
         self.device_mesh = device_mesh
         self.variants = _variants(device_mesh, will_run)
         platform = device_mesh.local[0].platform
@@ -188,6 +204,7 @@ class ExecutableCache:
         self, graph: Graph, inputs: Shardings | None = None, outputs: Shardings | None = None
     ) -> Executable:
         """The executable for `graph`. By default its inputs and outputs are replicated."""
+        graph = self._rewrite(graph) if self._rewrite else graph
         replicated = self.device_mesh.sharding()
         inputs = inputs or (replicated,) * len(graph.inputs)
         outputs = outputs or (replicated,) * len(graph.outputs)

@@ -91,6 +91,11 @@ class Op:
         """Whether it is a custom kernel. A jaxpr that one holds must not be made a `Graph`."""
         return self.name in compat.KERNELS
 
+    @property
+    def is_eager(self) -> bool:
+        """Whether it is a call of Python between executables, from `ops/eager.py`."""
+        return self.name == "eager_call"
+
     def __str__(self) -> str:
         return describe(self.origin, *self.callers)
 
@@ -111,6 +116,11 @@ class Graph:
         """A graph whose inputs are all that `ops` take from elsewhere, except literals."""
         inputs = (value for value in external(ops, outputs) if not value.is_literal)
         return cls(tuple(inputs), tuple(ops), tuple(outputs))
+
+    @property
+    def is_eager(self) -> bool:
+        """Whether it is one eager call, and so is run without being compiled."""
+        return len(self.ops) == 1 and self.ops[0].is_eager
 
     def __call__(self, *args: Any) -> list[Any]:
         env = dict(zip(self.inputs, args, strict=True))

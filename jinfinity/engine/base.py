@@ -16,7 +16,7 @@ from jax.tree_util import PyTreeDef
 from numpy.typing import ArrayLike
 
 from jinfinity.compiler.cache_keys import is_hashable
-from jinfinity.compiler.executables import ExecutableCache
+from jinfinity.compiler.executables import ExecutableCache, Rewrite
 from jinfinity.compiler.lazy_init import InitBudget
 from jinfinity.compiler.tracing import user_errors
 from jinfinity.config import Config, check_config
@@ -57,6 +57,7 @@ class StreamedModel:
 
     Args:
         owner: What error messages call the object that holds it: "engine" or "stream".
+        rewrite: As for `ExecutableCache`.
 
     Attributes:
         sources: The lazy arrays from which the tiers are filled at the first call. The owner sets
@@ -66,6 +67,9 @@ class StreamedModel:
         compact: The leaves that the tiers store as two planes. The owner sets them too.
         storage: Which leaves a first forward pass reads in place, and which may be overwritten.
         room: The device memory in which initializers may run.
+        keeps_placement: Whether the next forward pass to be planned leaves the state where it is,
+            if it can. Planning one sets it again.
+        before_pass: Is told the plan of each forward pass, before that takes any memory.
     """
 
     def __init__(
@@ -74,6 +78,7 @@ class StreamedModel:
         config: Config,
         mesh: jax.sharding.Mesh | None,
         owner: str,
+        rewrite: Rewrite | None = None,
     ) -> None:
         check_config(config)
         self.config = config
@@ -84,8 +89,10 @@ class StreamedModel:
         self.variables: dict[int, jax.Array | None] = {}
         self.compact: frozenset[int] = frozenset()
         self.storage = StoragePolicy()
+        self.keeps_placement = True
+        self.before_pass: Callable[[ExecutionPlan], None] = lambda plan: None
         self._owner = owner
-        self._executables = ExecutableCache(device_mesh)
+        self._executables = ExecutableCache(device_mesh, rewrite=rewrite)
         with self.starting():
             self.budgets = _agreed_budgets(config, device_mesh, self.process_group)
             self._most = largest_budgets(device_mesh.local)
@@ -152,7 +159,9 @@ class StreamedModel:
                 traced = forward_request(fn, self.weights, given, in_batch, self.variables)
                 wanted = replace(traced.request, storage=self.storage).with_compact(self.compact)
                 if held:
-                    wanted = replace(wanted, layout=held.work.layout.own, placement=held.placement)
+                    placement = held.placement if self.keeps_placement else None
+                    wanted = replace(wanted, layout=held.work.layout.own, placement=placement)
+                self.keeps_placement = True
                 return traced, Driver(wanted, self.budgets, self.fit)
 
             traced, driver = self.cached((fn, given.signature), plan)
@@ -162,6 +171,7 @@ class StreamedModel:
                 self.state.shield.run(lambda: self.state.create(driver.main.plan, sources, None))
 
             def run(call: PlannedCall, arrays: Sequence[jax.Array]) -> list[jax.Array]:
+                self.before_pass(call.plan)
                 inputs = self.inputs_of(call, arrays)
                 return self.state.shield.run(lambda: self.state.run(call.plan, inputs, streamed))
 

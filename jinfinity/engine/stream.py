@@ -1,30 +1,43 @@
 """Forward passes over weights that need not fit in memory."""
 
-from collections.abc import Callable
-from typing import Any, Self
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple, Self
 
 import jax
 import numpy as np
 
 from jinfinity.checkpoint.safetensors import StoredTensor
+from jinfinity.compiler.executables import Rewrite
 from jinfinity.config import Config, check_config
-from jinfinity.core.boxes import Box
+from jinfinity.core.boxes import Window
 from jinfinity.core.errors import Error
 from jinfinity.distributed.sharding import DeviceMesh
 from jinfinity.engine.base import StreamedModel
 from jinfinity.memory.budgets import budgets
 from jinfinity.memory.device import has_link
 from jinfinity.planning.chunks import StoragePolicy
+from jinfinity.planning.placement import ExecutionPlan
 from jinfinity.runtime.stats import Stats
+
+
+class Decoding(NamedTuple):
+    """What a decoder asks of its stream.
+
+    Attributes:
+        mutable: How many of the first leaves `overwrite` may change, such as a KV cache's.
+        rewrite: Changes each stage into one that multiplies by 16-bit weights as they are.
+        before_pass: Is told the plan of each call, before that takes any memory.
+    """
+
+    mutable: int = 0
+    rewrite: Rewrite | None = None
+    before_pass: Callable[[ExecutionPlan], None] = lambda plan: None
 
 
 class Stream:
     """A function with its weights bound, which streams them through the device at each call.
 
     `stream` makes one. Use it from one thread, and close it or use it in a `with` block.
-
-    Args:
-        mutable: How many of the first leaves `write_leaf` may overwrite, such as a KV cache's.
     """
 
     def __init__(
@@ -33,7 +46,7 @@ class Stream:
         params: Any,
         config: Config,
         mesh: jax.sharding.Mesh | None,
-        mutable: int = 0,
+        decoding: Decoding = Decoding(),  # noqa: B008
     ) -> None:
         if not callable(fn):
             raise Error(f"fn is a {type(fn).__name__}. Pass a function of (params, *args).")
@@ -45,13 +58,14 @@ class Stream:
         if has_files and not config.compute_dtype:
             devices = DeviceMesh(mesh).local
             room = budgets(config, devices).device_memory
-            if _keeps_stored_types(leaves, room, has_link(devices[0])):
+            if _keeps_stored_types(leaves, room, has_link(devices[0]) or bool(decoding.rewrite)):
                 fn, params = _narrowed(fn, params)
         self._fn = fn
         self._calls = 0
-        self._model = model = StreamedModel(params, config, mesh, "stream")
-        fixed = range(mutable, len(model.weights.names)) if in_place else ()
-        model.storage = StoragePolicy(frozenset(fixed), frozenset(range(mutable)))
+        self._model = model = StreamedModel(params, config, mesh, "stream", decoding.rewrite)
+        fixed = range(decoding.mutable, len(model.weights.names)) if in_place else ()
+        model.storage = StoragePolicy(frozenset(fixed), frozenset(range(decoding.mutable)))
+        model.before_pass = decoding.before_pass
         self._state = model.state
         self._state.counts_in_place = True
         with model.starting():
@@ -78,16 +92,30 @@ class Stream:
         self.close()
 
 
-def write_leaf(stream: Stream, leaf: int, box: Box, values: np.ndarray) -> None:
-    """Overwrites a box of one of a stream's mutable leaves, in whichever tier holds it."""
+def overwrite(
+    stream: Stream, parts: Iterable[tuple[Window, np.ndarray]], wholes: Mapping[int, jax.Array]
+) -> None:
+    """Changes a stream's mutable leaves, in whichever tiers hold them.
+
+    Args:
+        parts: The new values of some boxes.
+        wholes: Results of the stream that replace whole leaves. They need not leave the device.
+    """
     state = stream._state  # noqa: SLF001
-    state.shield.run(state.writing()(lambda: state.write(leaf, box, values)))
+
+    @state.writing()
+    def write() -> None:
+        for window, values in parts:
+            state.write(*window, values)
+        for leaf, array in wholes.items():
+            state.replace(leaf, array)
+
+    state.shield.run(write)
 
 
-def replace_leaf(stream: Stream, leaf: int, values: jax.Array) -> None:
-    """Replaces a mutable leaf by a result of the stream, which need not leave the device."""
-    state = stream._state  # noqa: SLF001
-    state.shield.run(state.writing()(lambda: state.replace(leaf, values)))
+def place_anew(stream: Stream) -> None:
+    """Lets the next new shape of arguments move the weights, to use memory that it leaves free."""
+    stream._model.keeps_placement = False  # noqa: SLF001
 
 
 def stream(
@@ -119,15 +147,15 @@ def stream(
     return Stream(fn, params, config, mesh)
 
 
-def _keeps_stored_types(leaves: list[Any], room: int, is_accelerator: bool) -> bool:
+def _keeps_stored_types(leaves: list[Any], room: int, widens_freely: bool) -> bool:
     """Whether the weights stay in their files' dtype, such as bfloat16, until they are used.
 
-    Weights that are streamed always do, to move fewer bytes. On a CPU, those that fit are widened
-    once. Decoding on an accelerator is bound by the bytes that it reads, so there they stay narrow.
+    Weights that are streamed always do, to move fewer bytes. Those that fit are widened once,
+    unless the device does that as it reads them, as an accelerator and decoding's kernel do.
     """
     tensors = [leaf for leaf in leaves if isinstance(leaf, StoredTensor)]
     wide, stored = sum(x.nbytes for x in tensors), sum(x.as_stored().nbytes for x in tensors)
-    return wide > room * 3 // 4 or (is_accelerator and stored < wide)
+    return wide > room * 3 // 4 or (widens_freely and stored < wide)
 
 
 def _narrowed(fn: Callable[..., Any], params: Any) -> tuple[Callable[..., Any], Any]:

@@ -10,9 +10,8 @@ turns out to differ. Recurrent states cannot be rolled back, so they advance onl
 the drafted tokens that were accepted go through the next pass once more.
 """
 
-import dataclasses
-import math
-from collections.abc import Mapping, Sequence
+import warnings
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -21,23 +20,20 @@ import numpy as np
 from flax import nnx
 
 from jinfinity.config import Config
-from jinfinity.core.boxes import along, whole
+from jinfinity.core.boxes import Window, along, whole
+from jinfinity.core.errors import BudgetError
 from jinfinity.distributed.sharding import DeviceMesh
-from jinfinity.engine.stream import Stream, replace_leaf, write_leaf
+from jinfinity.engine.stream import Stream, overwrite, place_anew
 from jinfinity.inference.kv_cache import KVCache, empty_cache
-from jinfinity.memory.budgets import Budgets, budgets
+from jinfinity.inference.report import Usage
+from jinfinity.inference.sizing import longest_pass, reserve_host_memory
+from jinfinity.inference.weights import DecoderWeights
+from jinfinity.memory.budgets import budgets
 from jinfinity.models.base import DecodeContext, FeedForward, Model
 from jinfinity.models.layers import to_logits
-from jinfinity.ops import target
-from jinfinity.ops.blockwise import block_side
 
 PASS_WIDTHS = (2, 8, 16, 32)
 """The tokens of each row in a pass that has drafted ones. Each width needs a plan of its own."""
-
-# What a token takes on the device as it passes through a layer, in multiples of its embedding.
-_ACTIVATIONS = 24
-# What a recurrent layer adds to that, in multiples of the channels of its convolution.
-_RECURRENT_ACTIVATIONS = 12
 
 
 class _Layout(NamedTuple):
@@ -47,11 +43,13 @@ class _Layout(NamedTuple):
         positions: `[batch, width]`, negative for padding.
         columns: `[batch, count]`, the columns whose logits are wanted. By default it is the last.
         is_settled: As in `KVCache`.
+        is_routed: `[batch, width]`, the tokens for which experts are read, if any are.
     """
 
     positions: Any
     columns: Any = None
     is_settled: Any = None
+    is_routed: Any = None
 
     def wanted(self, hidden: jax.Array) -> jax.Array:
         if self.columns is None:
@@ -73,6 +71,7 @@ class Decoder:
     Attributes:
         logits: The logits of each row's next token, `[batch, vocabulary]`, after the prompts and
             after `append`.
+        weights: Where the weights are. The experts of a mixture are read only when chosen.
     """
 
     def __init__(
@@ -87,21 +86,30 @@ class Decoder:
         prefill_memory: int | None = None,
     ) -> None:
         self._model = model
-        self._config = config
         self._feed = feed
         self._widest = widest
         self._prefill_memory = prefill_memory
         self._is_recurrent = bool(model.state_shapes())
-        self._read_earlier = 0
-        self._start(prompts, max_appends)
+        self._is_running = np.ones(len(prompts), bool)
+        self.weights = DecoderWeights(model, config, may_route=True)
+        try:
+            self._start(prompts, max_appends)
+        except BudgetError:
+            if (experts := self.weights.experts) is None:
+                raise
+            # A stream can cut an expert into tiles, and so may fit where whole ones do not.
+            self.weights = DecoderWeights(model, config, may_route=False)
+            self._start(prompts, max_appends)
+            warnings.warn(experts.advice(len(prompts) * max(self._prefilled)), stacklevel=1)
 
     @property
-    def read_bytes(self) -> int:
-        """The bytes that its passes have read from disk."""
-        return self._read_earlier + self.stream.stats().nvme.read_bytes
+    def usage(self) -> Usage:
+        return self.weights.usage
 
-    def append(self, tokens: np.ndarray) -> None:
-        """Adds one token to each row, and updates `logits`."""
+    def append(self, tokens: np.ndarray, running: Collection[int] | None = None) -> None:
+        """Adds one token to each row, and updates the `logits` of all or of the `running` rows."""
+        if running is not None:
+            self._is_running = np.isin(np.arange(len(tokens)), list(running))
         for row, token in enumerate(tokens):
             self.extend(row, int(token))
         self.logits = self.predict(dict.fromkeys(range(len(self._texts)), ()))[:, 0]
@@ -148,6 +156,7 @@ class Decoder:
 
     def close(self) -> None:
         self.stream.close()
+        self.weights.close()
 
     def _must_restart(self) -> bool:
         lengths = list(zip(self._prefilled, map(len, self._texts), strict=True))
@@ -155,13 +164,13 @@ class Decoder:
 
     def _restart(self) -> None:
         added = min(len(x) - old for x, old in zip(self._texts, self._prefilled, strict=True))
-        self._read_earlier = self.read_bytes
-        self.close()
+        self.stream.close()
         self._start(self._texts, self._max_appends - added)
 
     def _start(self, prompts: Sequence[Sequence[int]], max_appends: int) -> None:
         """Opens the stream with an empty cache, and prefills it."""
-        model, config, feed = self._model, self._config, self._feed
+        weights, feed = self.weights, self._feed
+        model, config, experts = weights.streamed, weights.config, weights.experts
         graphdef, params = nnx.split(model)
         limits = budgets(config, DeviceMesh(None).local)
         encoded = None
@@ -175,7 +184,9 @@ class Decoder:
             arrays, params, encoded = streamed
             cache = KVCache(arrays, layout.positions, slots, layout.is_settled)
             model = nnx.merge(graphdef, params).in_compute_dtype()
-            hidden = model.decode(embedded, DecodeContext(cache.attend, encoded, feed, cache))
+            mixture = experts.mixture(layout.is_routed) if experts else None
+            context = DecodeContext(cache.attend, encoded, feed, cache, mixture)
+            hidden = model.decode(embedded, context)
             return to_logits(model, layout.wanted(hidden)), cache.updates
 
         self._texts = list(map(list, prompts))
@@ -192,7 +203,7 @@ class Decoder:
         self._slot_positions = positions[:, :1] + np.arange(chunks * width + spare, dtype=np.int32)
         zeros = empty_cache(model, *self._slot_positions.shape)
         mutable = len(jax.tree.leaves(zeros))
-        self.stream = Stream(fn, (zeros, params, encoded), config, None, mutable)
+        self.stream = weights.stream(fn, (zeros, params, encoded), config, mutable)
         try:
             for start in range(0, chunks * width, width):
                 chunk = np.s_[:, start : start + width]
@@ -201,6 +212,8 @@ class Decoder:
         except BaseException:
             self.close()
             raise
+        # The memory that the prompts' activations took is for weights from now on.
+        place_anew(self.stream)
 
     def _advance(
         self, wholes: Mapping[int, list[int]], firsts: Mapping[int, int], verifies: bool
@@ -234,15 +247,17 @@ class Decoder:
         positions = np.clip(layout.positions, 0, self._model.context_length - 1)
         embedded = self._model.embed(tokens, positions, self._lengths())
         slots = np.where(is_filled, self._slot_positions, np.int32(-1))
+        if self.weights.experts:
+            layout = layout._replace(is_routed=(layout.positions >= 0) & self._is_running[:, None])
         logits, updates = self.stream(embedded, slots, layout)
         spans = _spans(is_filled.sum(1).tolist(), layout.positions[:, 0] >= 0)
         appended = jax.device_get(jax.tree.leaves(updates.layers))
+        parts = []
         for leaf, values in enumerate(appended):
             for first, last, slot in spans:
                 box = along(whole(values.shape), 2, slot, slot + tokens.shape[1])
-                write_leaf(self.stream, leaf, along(box, 0, first, last), values[first:last])
-        for leaf, state in enumerate(updates.states, len(appended)):
-            replace_leaf(self.stream, leaf, state)
+                parts.append((Window(leaf, along(box, 0, first, last)), values[first:last]))
+        overwrite(self.stream, parts, dict(enumerate(updates.states, len(appended))))
         return np.asarray(logits, np.float32)
 
     def _lengths(self) -> np.ndarray:
@@ -254,39 +269,6 @@ def _spans(slots: list[int], takes_part: np.ndarray) -> list[tuple[int, int, int
     if len(set(slots)) == 1:
         return [(0, len(slots), slots[0])]
     return [(row, row + 1, slot) for row, slot in enumerate(slots) if takes_part[row]]
-
-
-def reserve_host_memory(config: Config, limits: Budgets, nbytes: int) -> Config:
-    """Returns `config` with `nbytes` taken out of its host budget."""
-    return dataclasses.replace(config, host_memory=max(limits.host_memory - nbytes, 1))
-
-
-def longest_pass(model: Model, batch: int, slots: int, device_memory: int) -> int:
-    """Estimates how many positions a pass can have in a third of the free memory."""
-    # The new states of all layers are results, however short the pass is.
-    nbytes = (device_memory - state_bytes(model, batch)) // 3
-    token = token_bytes(model, batch)
-    score = 16 * batch * model.config.heads
-    # Attention holds the chunk's scores for every slot, or one block of them if that is less.
-    with_all = nbytes // (token + score * slots)
-    with_block = (nbytes - score * block_side(target.current().platform) ** 2) // token
-    return max(with_all, with_block, 1)
-
-
-def state_bytes(model: Model, batch: int) -> int:
-    return 4 * batch * sum(map(math.prod, model.state_shapes()))
-
-
-def token_bytes(model: Model, batch: int) -> int:
-    """Estimates the device memory of one position of a pass, without its scores and logits."""
-    token = np.zeros((batch, 1), np.int32)
-    activations = _ACTIVATIONS * jax.tree.leaves(model.embed(token, token, token[:, 0]))[0].nbytes
-    channels = max((x[-1] for x in model.state_shapes()), default=0)
-    activations += _RECURRENT_ACTIVATIONS * 4 * batch * channels
-    heads = model.config.heads
-    # A pass's keys and values are results, so those of all layers are on the device at once.
-    qkv = sum(4 * batch * (heads + 2 * kv_heads) * width for kv_heads, width in model.kv_shapes())
-    return activations + qkv
 
 
 def _pad_left(prompts: Sequence[Sequence[int]], length: int) -> tuple[np.ndarray, np.ndarray]:

@@ -16,9 +16,11 @@ from jinfinity.config import Config
 from jinfinity.core.errors import BudgetError, Error, as_error
 from jinfinity.core.sizes import MiB, format_size
 from jinfinity.distributed.sharding import DeviceMesh
-from jinfinity.inference.decoding import PASS_WIDTHS, Decoder, state_bytes, token_bytes
+from jinfinity.inference import products
+from jinfinity.inference.decoding import PASS_WIDTHS, Decoder
 from jinfinity.inference.kv_cache import empty_cache
 from jinfinity.inference.sampling import Guess, Sampling
+from jinfinity.inference.sizing import state_bytes, token_bytes, with_budgets
 from jinfinity.memory.budgets import Budgets, budgets
 from jinfinity.models.base import Model
 from jinfinity.models.hf.export import TOKENIZER_FILE
@@ -126,7 +128,7 @@ class ModelDrafter:
 
     @property
     def read_bytes(self) -> int:
-        return self._decoder.read_bytes
+        return self._decoder.usage.read_bytes
 
     def extend(self, row: int, token: int) -> None:
         self._decoder.extend(row, self._readable(token))
@@ -155,10 +157,6 @@ class ModelDrafter:
         return token if token < self._known else 0
 
 
-def with_budgets(config: Config, memory: Budgets) -> Config:
-    return dataclasses.replace(config, **memory._asdict())
-
-
 def _memory(
     model: Model, batch: int, slots: int, widest: int, config: Config
 ) -> tuple[Budgets, int]:
@@ -166,7 +164,8 @@ def _memory(
 
     It takes up to half of the device, and up to three quarters of the host for the rest.
     """
-    total = budgets(config, DeviceMesh(None).local)
+    devices = DeviceMesh(None).local
+    total = budgets(config, devices)
     leaves = jax.tree.leaves(nnx.state(model))
     wide = sum(x.nbytes for x in leaves)
     weights = sum((x.as_stored() if isinstance(x, StoredTensor) else x).nbytes for x in leaves)
@@ -176,8 +175,9 @@ def _memory(
     scores = 16 * batch * model.config.heads * slots
     passing = widest * (token_bytes(model, batch) + scores) + 8 * batch * model.vocab_size
     working = weights // 4 + state_bytes(model, batch) + 2 * passing
-    if not config.compute_dtype and wide <= (weights + cache + working) * 3 // 4:
-        # With that much room, a stream on a CPU widens its weights once.
+    may_widen = not (config.compute_dtype or products.is_available(devices[0]))
+    if may_widen and wide <= (weights + cache + working) * 3 // 4:
+        # With that much room, a stream on a CPU that lacks the kernel widens its weights once.
         weights = wide
     needed = weights + cache + working
     device = min(needed, total.device_memory // 2)

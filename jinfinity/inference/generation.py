@@ -105,23 +105,26 @@ def _tokens(
     """Opens the streams, and yields tokens until each row reaches its limit or an end token."""
     with contextlib.ExitStack() as stack:
         meter = report.Meter()
-        feed = None
+        neurons = None
         if sparse is not None:
             neurons, config = open_sparse(sparse, model, config)
-            feed = stack.enter_context(contextlib.closing(neurons)).feed
-            meter.readers.append(neurons)
+            stack.callback(neurons.close)
         if not any(limits):
             return
+        source: Decoder | Speculation
         if draft is None:
-            decoder = Decoder(model, rows, max(limits) - 1, config, feed)
-            meter.readers.append(stack.enter_context(contextlib.closing(decoder)))
-            passes = _plain_passes(decoder, sampling, limits, ends)
+            feed = neurons.feed if neurons else None
+            source = Decoder(model, rows, max(limits) - 1, config, feed)
+            passes = _plain_passes(source, sampling, limits, ends)
         else:
-            speculation = Speculation(model, draft, rows, limits, config, sampling)
-            meter.readers.append(stack.enter_context(contextlib.closing(speculation)))
-            passes = speculation.passes(ends)
+            source = Speculation(model, draft, rows, limits, config, sampling)
+            passes = source.passes(ends)
+        stack.callback(source.close)
         for new_tokens in passes:
-            meter.count(new_tokens)
+            usage = source.usage
+            meter.count(
+                new_tokens, neurons.usage.with_reads(usage.read_bytes) if neurons else usage
+            )
             yield from new_tokens
         meter.finish()
 
@@ -140,7 +143,7 @@ def _plain_passes(
         yield new_tokens
         if not (running := [x.row for x in new_tokens if not x.is_last]):
             return
-        decoder.append(tokens.copy())
+        decoder.append(tokens.copy(), running)
 
 
 def tokenizer_of(loaded: LoadedModel) -> Tokenizer:

@@ -18,9 +18,11 @@ from jinfinity.config import Config
 from jinfinity.core.errors import BudgetError
 from jinfinity.core.sizes import format_size
 from jinfinity.distributed.sharding import DeviceMesh
-from jinfinity.inference.decoding import PASS_WIDTHS, Decoder, longest_pass
-from jinfinity.inference.drafts import Drafter, DraftSource, Lookup, ModelDrafter, with_budgets
+from jinfinity.inference.decoding import PASS_WIDTHS, Decoder
+from jinfinity.inference.drafts import Drafter, DraftSource, Lookup, ModelDrafter
+from jinfinity.inference.report import Usage
 from jinfinity.inference.sampling import Guess, NewToken, Sampling
+from jinfinity.inference.sizing import longest_pass, with_budgets
 from jinfinity.memory.budgets import Budgets, budgets
 from jinfinity.models.base import Model
 
@@ -28,6 +30,8 @@ from jinfinity.models.base import Model
 _LOGITS_SHARE = 1 / 8
 # A draft is deep enough once the chance that all of it is accepted is below this.
 _FULL_CHANCE = 0.1
+# A guess that is this likely is always verified, since a pass has other costs than its reads.
+_SURE_CHANCE = 0.8
 # What a pass's outcome still counts for after one more pass.
 _MEMORY = 0.8
 
@@ -39,10 +43,15 @@ class Depth:
         self._accepted = 2.0
         self._tried = 3.0
 
-    def __call__(self) -> int:
+    def __call__(self, cost: float = 0) -> int:
+        """`cost` is the part of a plain pass's reads that each guess adds, for its own experts."""
         rate = self._accepted / self._tried
         depths = [width - 1 for width in PASS_WIDTHS]
-        return next((x for x in depths if rate**x < _FULL_CHANCE), depths[-1])
+        depth = next((x for x in depths if rate**x < _FULL_CHANCE), depths[-1])
+        if cost < _FULL_CHANCE:
+            return depth
+        # A guess is worth its reads only while it is that likely to be accepted.
+        return max(sum(rate**x >= min(cost, _SURE_CHANCE) for x in range(1, depth + 1)), 1)
 
     def update(self, accepted: float, tried: float) -> None:
         """Takes a pass's counts for an average row. Guesses after a wrong one are never tried."""
@@ -99,8 +108,8 @@ class Speculation:
             self._stack = stack.pop_all()
 
     @property
-    def read_bytes(self) -> int:
-        return self._decoder.read_bytes + self._drafter.read_bytes
+    def usage(self) -> Usage:
+        return self._decoder.usage.with_reads(self._drafter.read_bytes)
 
     def passes(self, ends: Sequence[int]) -> Iterator[list[NewToken]]:
         """Yields the tokens of each pass, until every row reaches its limit or an end token."""
@@ -123,7 +132,8 @@ class Speculation:
     def _count(self, row: int) -> int:
         """How many tokens to draft for a row. A pass yields one more than it accepts."""
         left = self._limits[row] - self._steps[row] - 1
-        return min(self._depth(), self._decoder.room(row), left)
+        depth = self._depth(self._decoder.weights.routed_share)
+        return min(depth, self._decoder.room(row), left)
 
     def _accept(
         self, logits: np.ndarray, guesses: Mapping[int, Sequence[Guess]], ends: Sequence[int]

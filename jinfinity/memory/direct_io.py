@@ -100,7 +100,7 @@ def read_box(
     """
     shape, dtype = stored
     for block, wanted in _row_blocks(shape, box, block_bytes // dtype.itemsize):
-        first, stop = _span(block, strides(shape, dtype), dtype)
+        first, stop = span(block, strides(shape, dtype), dtype)
         values = read_bytes(first, stop - first).view(dtype).reshape(boxes.extents(block))
         boxes.view_of(into, wanted, box)[...] = boxes.view_of(values, wanted, block)
 
@@ -117,11 +117,11 @@ def runs(
     for _, wanted in _row_blocks(shape, box, block_bytes // dtype.itemsize):
         elements = boxes.volume(wanted)
         for axis in range(len(shape)):
-            first, stop = _span(wanted[axis + 1 :], steps[axis + 1 :], dtype)
+            first, stop = span(wanted[axis + 1 :], steps[axis + 1 :], dtype)
             if boxes.extents(wanted)[axis] > 1 and steps[axis] - (stop - first) >= PAGE:
                 elements = boxes.volume(wanted[axis + 1 :])
         for part in boxes.blocks(wanted, elements):
-            yield part, *_span(part, steps, dtype)
+            yield part, *span(part, steps, dtype)
 
 
 def strides(shape: boxes.Shape, dtype: np.dtype) -> list[int]:
@@ -139,7 +139,7 @@ def _row_blocks(
             yield block, wanted
 
 
-def _span(box: boxes.Box, steps: list[int], dtype: np.dtype) -> tuple[int, int]:
+def span(box: boxes.Box, steps: list[int], dtype: np.dtype) -> tuple[int, int]:
     """The offsets at which a box's first element starts and its last one stops."""
     first = sum(start * step for (start, _), step in zip(box, steps, strict=True))
     last = sum((stop - 1) * step for (_, stop), step in zip(box, steps, strict=True))

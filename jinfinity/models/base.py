@@ -19,6 +19,9 @@ Attend = Callable[..., jax.Array]
 FeedForward = Callable[[int, jax.Array], jax.Array]
 """Maps a layer's index and its feed-forward network's input to that network's output."""
 
+Mixture = Callable[[int, jax.Array, jax.Array, jax.Array], jax.Array]
+"""Maps a mixture's index, its input, and its router's choices and weights to its output."""
+
 FFNWeights = tuple[LazyArray, LazyArray]
 """An up projection `[neurons, features]` and a down projection `[features, neurons]`."""
 
@@ -83,12 +86,14 @@ class DecodeContext(NamedTuple):
         encoded: The result of `Model.encode`, if the model has an encoder.
         feed_forward: If given, call it in place of each network that `Model.relu_layers` lists.
         recurrence: The cached state of the recurrent layers, if the model has any.
+        mixture: Applies the experts that `moe.without_experts` took out of the model.
     """
 
     attend: Attend
     encoded: Any = None
     feed_forward: FeedForward | None = None
     recurrence: Recurrence | None = None
+    mixture: Mixture | None = None
 
 
 class Frozen(nnx.Variable):

@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from jinfinity.models.base import DecodeContext, Model
 from jinfinity.models.decoder import Context
 from jinfinity.models.decoder_config import DecoderConfig
 from jinfinity.models.hf.config import HFConfig
@@ -93,9 +94,24 @@ class Experts(nnx.Module):
         self.gate_up_proj = normal((count, 2 * neurons, features), config.init_std, rngs)
         self.down_proj = normal((count, features, neurons), config.init_std, rngs)
 
-    def __call__(self, x: jax.Array, choices: jax.Array, weights: jax.Array) -> jax.Array:
+    def __call__(
+        self, x: jax.Array, choices: jax.Array, weights: jax.Array, context: Context
+    ) -> jax.Array:
         gate, up = jnp.split(self.gate_up_proj[...], 2, axis=1)
         return routed_experts(x, choices, weights, gate, up, self.down_proj[...])
+
+
+class _ExpertsElsewhere(nnx.Module):
+    """Stands in for `Experts` whose weights the decoder holds."""
+
+    def __init__(self, index: int) -> None:
+        self.index = index
+
+    def __call__(
+        self, x: jax.Array, choices: jax.Array, weights: jax.Array, context: DecodeContext
+    ) -> jax.Array:
+        assert context.mixture is not None
+        return context.mixture(self.index, x, choices, weights)
 
 
 class MixtureOfExperts(nnx.Module):
@@ -106,4 +122,17 @@ class MixtureOfExperts(nnx.Module):
         self.experts = Experts(config, rngs)
 
     def __call__(self, x: jax.Array, context: Context) -> jax.Array:
-        return self.experts(x, *self.gate(x, context))
+        return self.experts(x, *self.gate(x, context), context)
+
+
+def without_experts(model: Model) -> tuple[Model, list[tuple[Any, Any]]]:
+    """Returns a copy that calls `DecodeContext.mixture`, and the two weights of each `Experts`."""
+    weights = []
+
+    def replaced(node: Any) -> Any:
+        if not isinstance(node, Experts):
+            return node
+        weights.append((node.gate_up_proj.get_value(), node.down_proj.get_value()))
+        return _ExpertsElsewhere(len(weights) - 1)
+
+    return jax.tree.map(replaced, model, is_leaf=lambda node: isinstance(node, Experts)), weights

@@ -97,7 +97,7 @@ def forward(blocking: Blocking, *arrays: jax.Array) -> jax.Array:
     operands = _flattened(Operands(*arrays))
 
     def visit(blocks: _Blocks, total: jax.Array) -> jax.Array:
-        return _added(total, blocks.tokens, _feed_forward(blocks.take(operands)))
+        return _added(total, blocks.tokens, feed_forward(blocks.take(operands)))
 
     total = _over_blocks(visit, _wide_zeros(operands.x), Operands(*arrays), blocking)
     return total.reshape(arrays[0].shape)
@@ -112,9 +112,7 @@ def backward(
 
     def visit(blocks: _Blocks, totals: list[jax.Array]) -> list[jax.Array]:
         taken = blocks.take(operands)
-        at = functools.partial(
-            with_changes, lambda *xs: _feed_forward(Operands(*xs)), taken, wanted
-        )
+        at = functools.partial(with_changes, lambda *xs: feed_forward(Operands(*xs)), taken, wanted)
         terms = jax.vjp(at, *(taken[i] for i in wanted))[1](_rows(seeds, blocks.tokens))
         return list(map(_added, totals, (blocks.indices[i] for i in wanted), terms))
 
@@ -130,7 +128,8 @@ def with_changes(
     return fn(*(dict(enumerate(args)) | dict(zip(positions, changed, strict=True))).values())
 
 
-def _feed_forward(block: Operands) -> jax.Array:
+def feed_forward(block: Operands) -> jax.Array:
+    """The weighted results of a block's tokens, which all go through its one expert."""
     gate, up = (jnp.einsum("...rd,...fd->...rf", block.x, x) for x in (block.gate, block.up))
     # With the weights applied before the last product, the backward pass need not repeat that one.
     hidden = (jax.nn.silu(gate) * up * block.weights[..., None]).astype(block.x.dtype)

@@ -156,7 +156,7 @@ class Executor:
     def _run(self, action: act.Run, job: Job) -> Completion:
         sizes = action.scratch_bytes, sum(register.nbytes for register in action.outputs)
         with self.heap.dispatching(*sizes, len(self._tiers.links.devices)):
-            results = action.executable.compiled(*(self._array(ref, job) for ref in action.inputs))
+            results = action.executable(*(self._array(ref, job) for ref in action.inputs))
         for register, result in zip(action.outputs, results, strict=True):
             job.registers[register] = [result]
         return _completion(results)

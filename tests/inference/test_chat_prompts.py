@@ -8,6 +8,7 @@ import pytest
 
 import jinfinity as ji
 from jinfinity.inference import generation
+from jinfinity.inference.report import Usage
 from jinfinity.inference.sampling import Sampling
 from support import chat_runs
 from support.chat_runs import CLOSE, END, OPEN, START
@@ -21,12 +22,14 @@ def prompts(monkeypatch):
     seen = []
 
     class Scripted:
+        usage = Usage()
+
         def __init__(self, model, rows, *_):
             seen.extend(rows)
             self._script = iter([*b"ok", CLOSE, *b"more", END])
             self.append(rows)
 
-        def append(self, tokens):
+        def append(self, tokens, running=None):
             self.logits = np.tile(100 * np.eye(260)[next(self._script)], (len(tokens), 1))
 
         def close(self):

@@ -204,7 +204,7 @@ def test_with_a_perfect_predictor_sparse_equals_dense(slots, window, t5, dense_l
         new = (
             x & ~np.any(xs[max(i - window, 0) : i], 0) for xs in wanted for i, x in enumerate(xs)
         )
-        assert sparse.read_bytes == sum(x.sum() for x in new) * 4096
+        assert sparse.usage.read_bytes == sum(x.sum() for x in new) * 4096
 
 
 def test_the_command_fits_predictors_for_one_model(t5, tmp_path, capsys):

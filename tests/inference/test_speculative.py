@@ -341,7 +341,8 @@ def test_both_models_share_the_budgets_and_the_draft_reads_nothing(
 def test_the_command_reports_what_a_draft_saves(tmp_path, capsys):
     keys = [f"model={with_tokenizer(tmp_path, 256)}", "prompt=ab", "max_tokens=9"]
     keys += ["engine.param_tier=nvme", f"engine.nvme_dir={tmp_path}"]
-    pattern = r"8 more: \S+ tokens a second, (\S+) KiB read a token, (\S+) tokens accepted a pass"
+    pattern = r"8 more: \S+ tokens a second, (\S+) KiB read a token, cache hit rate 0%, "
+    pattern += r"(\S+) tokens accepted a pass"
     runs = []
     for more in ([], [f"draft={tmp_path}"]):
         assert main(["generate", *keys, *more]) == 0

@@ -73,13 +73,13 @@ def test_either_layout_loads_and_an_export_has_a_tensor_for_each_expert(is_stack
 def test_a_box_of_the_experts_reads_only_their_own_bytes(tmp_path, monkeypatch):
     tensors = {name: x.astype(np.float16) for name, x in random_tensors(MIXTRAL).items()}
     lazy = leaves_of(from_pretrained(save(tmp_path, MIXTRAL, mixtral_files(tensors))))[STACKED]
-    read, sizes = safetensors._File.read, []
+    read, sizes = safetensors.TensorFile.read, []
 
     def watched(file, offset, nbytes, **options):
         sizes.append(nbytes)
         return read(file, offset, nbytes, **options)
 
-    monkeypatch.setattr(safetensors._File, "read", watched)
+    monkeypatch.setattr(safetensors.TensorFile, "read", watched)
     lazy = pickle.loads(pickle.dumps(lazy))
     assert (lazy[3].dtype, lazy.as_stored().dtype) == (np.float32, np.float16)
     assert sizes == [11 * 32 * 2] * 2

@@ -4,6 +4,7 @@ A neuron's up row and down column are one record on disk. A low-rank predictor s
 that a token needs. Recent tokens have left many of them in a cache, and only the rest are read.
 """
 
+import functools
 import json
 import os
 import zlib
@@ -20,9 +21,11 @@ from jinfinity.core.errors import BudgetError, Error, as_error
 from jinfinity.core.sizes import format_size
 from jinfinity.distributed.host_callback import call_host
 from jinfinity.distributed.sharding import DeviceMesh, ShardedType
-from jinfinity.inference.decoding import reserve_host_memory
+from jinfinity.inference.record_cache import RecordReader, SlotTable, usage_of
+from jinfinity.inference.report import Usage
+from jinfinity.inference.sizing import reserve_host_memory
 from jinfinity.memory.budgets import budgets
-from jinfinity.memory.direct_io import IOThreads, open_for_reading, transfer
+from jinfinity.memory.direct_io import open_for_reading, transfer
 from jinfinity.memory.host import allocate
 from jinfinity.memory.slots import PAGE, round_up
 from jinfinity.models.base import FFNWeights, Model
@@ -30,7 +33,6 @@ from jinfinity.models.base import FFNWeights, Model
 FORMAT = 1
 NOTES_FILE, RECORDS_FILE, PREDICTORS_FILE = "sparse.json", "neurons.bin", "predictors.safetensors"
 
-_THREADS = 8
 _MIN_SLOTS = 16
 _REWRITE = "Write it with jinfinity sparsify."
 
@@ -58,21 +60,22 @@ class Neurons:
     Attributes:
         window: For how many tokens a neuron stays cached after it was last selected. If None, it
             stays until its slot is needed.
-        read_bytes: The bytes read from disk so far.
     """
 
     def __init__(self, file: Path, shape: FFNShape, slots: int, predict: Predict) -> None:
         self.window: int | None = None
-        self.read_bytes = 0
         self.predict = predict
         self._path = file
         self._shape = shape
         memory = allocate(shape.layers * slots * shape.record_bytes)
         self._records = memory.view(np.float32).reshape(shape.layers, slots, -1)
-        self._held = np.full((shape.layers, slots), -1)
-        self._ages = np.zeros((shape.layers, slots), np.int64)
+        self._tables = [SlotTable(slots) for _ in range(shape.layers)]
         self._file = open_for_reading(file, is_direct=True)
-        self._threads = IOThreads(_THREADS, "jinfinity-neurons")
+        self._reader = RecordReader()
+
+    @property
+    def usage(self) -> Usage:
+        return usage_of(self._reader, self._tables)
 
     def feed(self, layer: int, x: jax.Array) -> jax.Array:
         """Calls `compute` from a traced function, through a host callback."""
@@ -89,28 +92,21 @@ class Neurons:
 
     def compute(self, layer: int, x: np.ndarray) -> np.ndarray:
         """Applies a layer to `x`, using the predicted neurons and all others that are cached."""
-        held, ages = self._held[layer], self._ages[layer]
-        wanted = self.predict(layer, x).copy()
-        ages += 1
-        if self.window is not None:
-            held[ages > self.window] = -1
-        is_held = held >= 0
-        ages[is_held & wanted[held]] = 0
-        wanted[held[is_held]] = False
-        result = self._apply(self._records[layer], x, is_held)
-        missing = np.flatnonzero(wanted)
+        table, records = self._tables[layer], self._records[layer]
+        missing = table.look_up(self.predict(layer, x), self.window)
+        result = self._apply(records, x, table.held >= 0)
         # Every cached neuron has been applied by now, so any of them may be evicted.
-        for start in range(0, len(missing), len(held)):
-            neurons = missing[start : start + len(held)]
-            slots = np.lexsort((-ages, held >= 0))[: len(neurons)]
-            held[slots] = -1
+        for start in range(0, len(missing), len(records)):
+            neurons = missing[start : start + len(records)]
+            slots = table.victims()[: len(neurons)]
+            table.assign(slots, -1)
             self._load(layer, neurons, slots)
-            held[slots], ages[slots] = neurons, 0
-            result += self._apply(self._records[layer, slots], x, True)
+            table.assign(slots, neurons)
+            result += self._apply(records[slots], x, True)
         return result
 
     def close(self) -> None:
-        self._threads.close()
+        self._reader.close()
         os.close(self._file)
 
     def _apply(self, records: np.ndarray, x: np.ndarray, mask: np.ndarray | bool) -> np.ndarray:
@@ -120,19 +116,15 @@ class Neurons:
 
     def _load(self, layer: int, neurons: np.ndarray, slots: np.ndarray) -> None:
         offsets = (layer * self._shape.neurons + neurons) * self._shape.record_bytes
-        pairs = list(zip(slots.tolist(), offsets.tolist(), strict=True))
+        pairs = zip(slots.tolist(), offsets.tolist(), strict=True)
+        reads = [functools.partial(self._read, self._records[layer, x], at) for x, at in pairs]
+        with as_error(f"Cannot use {self._path}", _REWRITE, OSError):
+            self._reader.wait(self._reader.start(reads))
 
-        def read(first: int) -> None:
-            with as_error(f"Cannot use {self._path}", _REWRITE, OSError):
-                for slot, offset in pairs[first::_THREADS]:
-                    self._read(self._records[layer, slot], offset)
-
-        self._threads.run(read, [(first,) for first in range(min(_THREADS, len(pairs)))])
-        self.read_bytes += len(pairs) * self._shape.record_bytes
-
-    def _read(self, record: np.ndarray, offset: int) -> None:
+    def _read(self, record: np.ndarray, offset: int) -> int:
         if not transfer(os.preadv, self._file, record, offset):
             raise OSError("it is cut short")
+        return record.nbytes
 
 
 def relu_layers(model: Model) -> tuple[list[FFNWeights], FFNShape]:

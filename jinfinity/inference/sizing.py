@@ -1,0 +1,55 @@
+"""Estimates the memory of a pass of decoding, and divides the budgets among those who use them."""
+
+import dataclasses
+import math
+
+import jax
+import numpy as np
+
+from jinfinity.config import Config
+from jinfinity.memory.budgets import Budgets
+from jinfinity.models.base import Model
+from jinfinity.ops import target
+from jinfinity.ops.blockwise import block_side
+
+# What a token takes on the device as it passes through a layer, in multiples of its embedding.
+_ACTIVATIONS = 24
+# What a recurrent layer adds to that, in multiples of the channels of its convolution.
+_RECURRENT_ACTIVATIONS = 12
+
+
+def with_budgets(config: Config, memory: Budgets) -> Config:
+    return dataclasses.replace(config, **memory._asdict())
+
+
+def reserve_host_memory(config: Config, limits: Budgets, nbytes: int) -> Config:
+    """Returns `config` with `nbytes` taken out of its host budget."""
+    return dataclasses.replace(config, host_memory=max(limits.host_memory - nbytes, 1))
+
+
+def longest_pass(model: Model, batch: int, slots: int, device_memory: int) -> int:
+    """Estimates how many positions a pass can have in a third of the free memory."""
+    # The new states of all layers are results, however short the pass is.
+    nbytes = (device_memory - state_bytes(model, batch)) // 3
+    token = token_bytes(model, batch)
+    score = 16 * batch * model.config.heads
+    # Attention holds the chunk's scores for every slot, or one block of them if that is less.
+    with_all = nbytes // (token + score * slots)
+    with_block = (nbytes - score * block_side(target.current().platform) ** 2) // token
+    return max(with_all, with_block, 1)
+
+
+def state_bytes(model: Model, batch: int) -> int:
+    return 4 * batch * sum(map(math.prod, model.state_shapes()))
+
+
+def token_bytes(model: Model, batch: int) -> int:
+    """Estimates the device memory of one position of a pass, without its scores and logits."""
+    token = np.zeros((batch, 1), np.int32)
+    activations = _ACTIVATIONS * jax.tree.leaves(model.embed(token, token, token[:, 0]))[0].nbytes
+    channels = max((x[-1] for x in model.state_shapes()), default=0)
+    activations += _RECURRENT_ACTIVATIONS * 4 * batch * channels
+    heads = model.config.heads
+    # A pass's keys and values are results, so those of all layers are on the device at once.
+    qkv = sum(4 * batch * (heads + 2 * kv_heads) * width for kv_heads, width in model.kv_shapes())
+    return activations + qkv
