@@ -60,7 +60,7 @@ test: environment
 # With this variable a test fails, rather than skips, if transformers 5 or a family of it is missing.
 test-transformers5: environment $(TRANSFORMERS_5)/installed
 	JINFINITY_REQUIRE_TRANSFORMERS_5=1 PYTHONPATH="$(CURDIR)/$(TRANSFORMERS_5)" \
-	  $(PYTEST) -m transformers5 tests/models $(PYTEST_ARGS)
+	  $(PYTEST) -m transformers5 tests/models tests/inference $(PYTEST_ARGS)
 
 # mypy reads the dependencies' types, so the linters share the tests' environment.
 lint: environment

@@ -67,6 +67,7 @@ class Decoder:
         feed: Replaces the model's ReLU feed-forward layers, for sparse streaming.
         widest: The most tokens of a row in a pass after the prompts.
         prefill_memory: The device memory by which to size the prompts' chunks, if not all of it.
+        may_route: Whether a mixture's experts may stay in their files until they are chosen.
 
     Attributes:
         logits: The logits of each row's next token, `[batch, vocabulary]`, after the prompts and
@@ -84,6 +85,7 @@ class Decoder:
         *,
         widest: int = 1,
         prefill_memory: int | None = None,
+        may_route: bool = True,
     ) -> None:
         self._model = model
         self._feed = feed
@@ -91,7 +93,7 @@ class Decoder:
         self._prefill_memory = prefill_memory
         self._is_recurrent = bool(model.state_shapes())
         self._is_running = np.ones(len(prompts), bool)
-        self.weights = DecoderWeights(model, config, may_route=True)
+        self.weights = DecoderWeights(model, config, may_route=may_route)
         try:
             self._start(prompts, max_appends)
         except BudgetError:

@@ -117,7 +117,13 @@ class ModelDrafter:
         rows = [list(map(self._readable, prompt)) for prompt in prompts]
         try:
             self._decoder = Decoder(
-                model, rows, max_appends, config, widest=widest, prefill_memory=working
+                model,
+                rows,
+                max_appends,
+                config,
+                widest=widest,
+                prefill_memory=working,
+                may_route=False,
             )
         except BudgetError as error:
             raise BudgetError(
