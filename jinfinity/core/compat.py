@@ -4,7 +4,7 @@ import contextlib
 import sys
 import types
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 import numpy as np
@@ -170,6 +170,11 @@ def assuming_cuda(capability: tuple[int, int]) -> Iterator[None]:
 def without_dead_code(jaxpr: Any) -> Any:
     """Removes dead equations, also inside scans and calls. Every input stays."""
     return partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars), instantiate=True)[0]
+
+
+def matmul_precision() -> str | None:
+    """This thread's `jax.default_matmul_precision`. Workers must be given the caller's setting."""
+    return cast(str | None, jax.config.jax_default_matmul_precision)  # type: ignore[attr-defined]
 
 
 def has_x64() -> bool:

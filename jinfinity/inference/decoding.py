@@ -10,8 +10,9 @@ turns out to differ. Recurrent states cannot be rolled back, so they advance onl
 the drafted tokens that were accepted go through the next pass once more.
 """
 
+import contextlib
 import warnings
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -26,7 +27,7 @@ from jinfinity.distributed.sharding import DeviceMesh
 from jinfinity.engine.stream import Stream, overwrite, place_anew
 from jinfinity.inference.kv_cache import KVCache, empty_cache
 from jinfinity.inference.report import Usage
-from jinfinity.inference.sizing import longest_pass, reserve_host_memory
+from jinfinity.inference.sizing import cache_bytes, reserve_host_memory
 from jinfinity.inference.weights import DecoderWeights
 from jinfinity.memory.budgets import budgets
 from jinfinity.models.base import DecodeContext, FeedForward, Model
@@ -89,20 +90,24 @@ class Decoder:
     ) -> None:
         self._model = model
         self._feed = feed
-        self._widest = widest
+        self._widest = self._last_width = widest
         self._prefill_memory = prefill_memory
         self._is_recurrent = bool(model.state_shapes())
         self._is_running = np.ones(len(prompts), bool)
-        self.weights = DecoderWeights(model, config, may_route=may_route)
+        cached = cache_bytes(model, len(prompts), max(map(len, prompts)) + max_appends + widest)
+        self.weights = DecoderWeights(model, config, may_route=may_route, cache_bytes=cached)
         try:
             self._start(prompts, max_appends)
         except BudgetError:
             if (experts := self.weights.experts) is None:
                 raise
+            experts.close()
             # A stream can cut an expert into tiles, and so may fit where whole ones do not.
             self.weights = DecoderWeights(model, config, may_route=False)
             self._start(prompts, max_appends)
-            warnings.warn(experts.advice(len(prompts) * max(self._prefilled)), stacklevel=1)
+            if self.usage.read_bytes:
+                with self._closing_on_error():
+                    warnings.warn(experts.advice(len(prompts) * min(widest, 2)), stacklevel=1)
 
     @property
     def usage(self) -> Usage:
@@ -130,7 +135,12 @@ class Decoder:
         length = len(self._texts[row])
         uncached = max(length - len(self._cached[row]), 1)
         before = (x - 1 - length for x in self._model.restart_lengths() if x > length)
-        return min([self._widest - uncached, *before])
+        return min([max(self._widest - uncached, 0), *before])
+
+    def narrow(self) -> int:
+        """After a pass was refused, allows only narrower ones. Returns the width, or 0 for none."""
+        self._widest = max(x for x in (0, 1, *PASS_WIDTHS) if x < self._last_width)
+        return self._widest
 
     def predict(self, drafts: Mapping[int, Sequence[int]], *, verifies: bool = False) -> np.ndarray:
         """Returns the logits after each row's text and draft, `[batch, 1, vocabulary]`.
@@ -160,6 +170,14 @@ class Decoder:
         self.stream.close()
         self.weights.close()
 
+    @contextlib.contextmanager
+    def _closing_on_error(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException:
+            self.close()
+            raise
+
     def _must_restart(self) -> bool:
         lengths = list(zip(self._prefilled, map(len, self._texts), strict=True))
         return any(old < x <= new for x in self._model.restart_lengths() for old, new in lengths)
@@ -173,6 +191,8 @@ class Decoder:
         """Opens the stream with an empty cache, and prefills it."""
         weights, feed = self.weights, self._feed
         model, config, experts = weights.streamed, weights.config, weights.experts
+        if experts:
+            experts.reset()
         graphdef, params = nnx.split(model)
         limits = budgets(config, DeviceMesh(None).local)
         encoded = None
@@ -199,21 +219,18 @@ class Decoder:
         # A pass stores its padding too.
         spare = max_appends + self._widest - 1
         memory = self._prefill_memory or limits.device_memory
-        chunks = -(-longest // longest_pass(model, len(prompts), longest + spare, memory))
+        chunks = -(-longest // weights.longest_pass(len(prompts), longest + spare, memory))
         width = -(-longest // chunks)
         tokens, positions = _pad_left(prompts, chunks * width)
         self._slot_positions = positions[:, :1] + np.arange(chunks * width + spare, dtype=np.int32)
         zeros = empty_cache(model, *self._slot_positions.shape)
         mutable = len(jax.tree.leaves(zeros))
         self.stream = weights.stream(fn, (zeros, params, encoded), config, mutable)
-        try:
+        with self._closing_on_error():
             for start in range(0, chunks * width, width):
                 chunk = np.s_[:, start : start + width]
                 layout = _Layout(positions[chunk])
                 self.logits = self._forward(tokens[chunk], layout)[:, 0]
-        except BaseException:
-            self.close()
-            raise
         # The memory that the prompts' activations took is for weights from now on.
         place_anew(self.stream)
 
@@ -223,7 +240,7 @@ class Decoder:
         """Runs what the cache lacks of some rows, for the logits from their positions `firsts`."""
         starts = np.array(list(map(len, self._cached)), np.int32)[:, None]
         needed = max(len(x) - len(self._cached[row]) for row, x in wholes.items())
-        width = min(self._widest, *(x for x in PASS_WIDTHS if x >= needed))
+        self._last_width = width = min(self._widest, *(x for x in PASS_WIDTHS if x >= needed))
         tokens = np.zeros((len(starts), width), np.int32)
         positions = np.full_like(tokens, -1)
         columns = np.zeros((len(starts), width if verifies else 1), np.int32)

@@ -18,9 +18,9 @@ from jinfinity.core.sizes import MiB, format_size
 from jinfinity.distributed.sharding import DeviceMesh
 from jinfinity.inference import products
 from jinfinity.inference.decoding import PASS_WIDTHS, Decoder
-from jinfinity.inference.kv_cache import empty_cache
 from jinfinity.inference.sampling import Guess, Sampling
-from jinfinity.inference.sizing import state_bytes, token_bytes, with_budgets
+from jinfinity.inference.sizing import cache_bytes, state_bytes, token_bytes, with_budgets
+from jinfinity.memory import device as transfers
 from jinfinity.memory.budgets import Budgets, budgets
 from jinfinity.models.base import Model
 from jinfinity.models.hf.export import TOKENIZER_FILE
@@ -112,24 +112,27 @@ class ModelDrafter:
         # A recurrent model takes the whole of its draft again in each pass.
         widest = PASS_WIDTHS[-1 if model.state_shapes() else 0]
         slots = max(map(len, prompts)) + max_appends + widest
-        self.memory, working = _memory(model, len(prompts), slots, widest, config)
-        config = dataclasses.replace(with_budgets(config, self.memory), param_tier="auto")
         rows = [list(map(self._readable, prompt)) for prompt in prompts]
-        try:
-            self._decoder = Decoder(
-                model,
-                rows,
-                max_appends,
-                config,
-                widest=widest,
-                prefill_memory=working,
-                may_route=False,
-            )
-        except BudgetError as error:
-            raise BudgetError(
-                "The draft model cannot run in its share of the budgets, so raise them or use "
-                f'"lookup". It gets at most half of device_memory, and of its share: {error}'
-            ) from None
+        *smaller, _ = shares = _shares(model, len(prompts), slots, widest, config)
+        for self.memory, working in shares:
+            own = dataclasses.replace(with_budgets(config, self.memory), param_tier="auto")
+            try:
+                self._decoder = Decoder(
+                    model,
+                    rows,
+                    max_appends,
+                    own,
+                    widest=widest,
+                    prefill_memory=working,
+                    may_route=False,
+                )
+                break
+            except BudgetError as error:
+                if (self.memory, working) not in smaller:
+                    raise BudgetError(
+                        "The draft model cannot run in its share of the budgets, so raise them or "
+                        f'use "lookup". It gets half of device_memory, and of its share: {error}'
+                    ) from None
         self._read_for_prompts = self.read_bytes
 
     @property
@@ -144,6 +147,8 @@ class ModelDrafter:
         for index in range(max(counts.values())):
             drafts = {row: [x.token for x in guesses[row]] for row in counts if counts[row] > index}
             logits = self._decoder.predict(drafts)[:, 0, : self._known]
+            if not np.isfinite(logits[list(drafts)].max(-1)).all():
+                raise Error("The draft's logits are not finite. Check its weights, or use float32.")
             for row in drafts:
                 guesses[row].append(self._sampling.guess(logits[row], row, steps[row] + index))
         return guesses
@@ -163,12 +168,13 @@ class ModelDrafter:
         return token if token < self._known else 0
 
 
-def _memory(
+def _shares(
     model: Model, batch: int, slots: int, widest: int, config: Config
-) -> tuple[Budgets, int]:
-    """Returns the budgets in which a draft model stays resident, and the part that passes use.
+) -> list[tuple[Budgets, int]]:
+    """Returns budgets in which a draft model stays resident, each with the part that passes use.
 
-    It takes up to half of the device, and up to three quarters of the host for the rest.
+    It takes up to half of the device, and up to three quarters of the host for the rest. The first
+    budgets are an estimate, and they double up to those limits in case it is too low.
     """
     devices = DeviceMesh(None).local
     total = budgets(config, devices)
@@ -177,11 +183,13 @@ def _memory(
     weights = sum((x.as_stored() if isinstance(x, StoredTensor) else x).nbytes for x in leaves)
     if config.compute_dtype:
         weights = sum(x.size for x in leaves) * jax.numpy.dtype(config.compute_dtype).itemsize
-    cache = sum(x.nbytes for x in jax.tree.leaves(empty_cache(model, batch, slots)))
+    cache = cache_bytes(model, batch, slots)
     scores = 16 * batch * model.config.heads * slots
     passing = widest * (token_bytes(model, batch) + scores) + 8 * batch * model.vocab_size
     working = weights // 4 + state_bytes(model, batch) + 2 * passing
-    may_widen = not (config.compute_dtype or products.is_available(devices[0]))
+    may_widen = not (
+        config.compute_dtype or products.is_available(devices[0]) or transfers.has_link(devices[0])
+    )
     if may_widen and wide <= (weights + cache + working) * 3 // 4:
         # With that much room, a stream on a CPU that lacks the kernel widens its weights once.
         weights = wide
@@ -196,7 +204,12 @@ def _memory(
             f"{format_size(2 * needed)} or host_memory to {format_size(2 * (needed - device))}, or "
             'use a smaller draft or "lookup".'
         )
-    return Budgets(device, host), min(working, device)
+    if device < needed and transfers.has_link(devices[0]):
+        # The stages in flight then take more of the device, and leave it fewer weights.
+        host = max(host, staging + weights)
+    most = Budgets(total.device_memory // 2, total.host_memory * 3 // 4)
+    grown = (Budgets(*map(min, (device << x, host << x), most)) for x in range(64))
+    return [(x, min(working, device)) for x in dict.fromkeys(grown)]
 
 
 def open_draft(draft: object, target: LoadedModel) -> DraftSource:

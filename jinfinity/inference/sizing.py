@@ -7,6 +7,7 @@ import jax
 import numpy as np
 
 from jinfinity.config import Config
+from jinfinity.inference.kv_cache import empty_cache
 from jinfinity.memory.budgets import Budgets
 from jinfinity.models.base import Model
 from jinfinity.ops import target
@@ -27,16 +28,25 @@ def reserve_host_memory(config: Config, limits: Budgets, nbytes: int) -> Config:
     return dataclasses.replace(config, host_memory=max(limits.host_memory - nbytes, 1))
 
 
-def longest_pass(model: Model, batch: int, slots: int, device_memory: int) -> int:
-    """Estimates how many positions a pass can have in a third of the free memory."""
+def longest_pass(model: Model, batch: int, slots: int, device_memory: int, extra: int = 0) -> int:
+    """Estimates how many positions a pass can have in a third of the free memory.
+
+    Args:
+        extra: What each position takes beside `token_bytes`.
+    """
     # The new states of all layers are results, however short the pass is.
     nbytes = (device_memory - state_bytes(model, batch)) // 3
-    token = token_bytes(model, batch)
+    token = token_bytes(model, batch) + extra
     score = 16 * batch * model.config.heads
     # Attention holds the chunk's scores for every slot, or one block of them if that is less.
     with_all = nbytes // (token + score * slots)
     with_block = (nbytes - score * block_side(target.current().platform) ** 2) // token
     return max(with_all, with_block, 1)
+
+
+def cache_bytes(model: Model, batch: int, slots: int) -> int:
+    """The size of the KV cache and the recurrent states, in float32."""
+    return sum(x.nbytes for x in jax.tree.leaves(empty_cache(model, batch, slots)))
 
 
 def state_bytes(model: Model, batch: int) -> int:

@@ -10,6 +10,7 @@ every guess. Tokens are sampled from those in order, until one differs from its 
 """
 
 import contextlib
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
@@ -44,13 +45,13 @@ class Depth:
         self._tried = 3.0
 
     def __call__(self, cost: float = 0) -> int:
-        """`cost` is the part of a plain pass's reads that each guess adds, for its own experts."""
+        """`cost` is the part of a plain pass's cost that each guess adds, for its own experts."""
         rate = self._accepted / self._tried
         depths = [width - 1 for width in PASS_WIDTHS]
         depth = next((x for x in depths if rate**x < _FULL_CHANCE), depths[-1])
         if cost < _FULL_CHANCE:
             return depth
-        # A guess is worth its reads only while it is that likely to be accepted.
+        # A guess is worth that only while it is that likely to be accepted.
         return max(sum(rate**x >= min(cost, _SURE_CHANCE) for x in range(1, depth + 1)), 1)
 
     def update(self, accepted: float, tried: float) -> None:
@@ -118,9 +119,7 @@ class Speculation:
         yield new_tokens
         while running := [x.row for x in {x.row: x for x in new_tokens}.values() if not x.is_last]:
             guesses = self._drafter.draft({row: self._count(row) for row in running}, self._steps)
-            drafts = {row: [x.token for x in found] for row, found in guesses.items()}
-            with self._explained():
-                logits = self._decoder.predict(drafts, verifies=True)
+            logits = self._verify(guesses)
             new_tokens = self._accept(logits, guesses, ends)
             # The budgets have room for those of one pass only.
             del logits, guesses
@@ -134,6 +133,21 @@ class Speculation:
         left = self._limits[row] - self._steps[row] - 1
         depth = self._depth(self._decoder.weights.routed_share)
         return min(depth, self._decoder.room(row), left)
+
+    def _verify(self, guesses: Mapping[int, list[Guess]]) -> np.ndarray:
+        """The logits after each text and guess. It drops guesses until their pass fits."""
+        while True:
+            drafts = {row: [x.token for x in found] for row, found in guesses.items()}
+            try:
+                with self._explained():
+                    return self._decoder.predict(drafts, verifies=True)
+            except BudgetError as error:
+                if not (width := self._decoder.narrow()):
+                    raise
+                if width == 1:
+                    warnings.warn(f"There is no room to verify a draft. {error}", stacklevel=1)
+            for row, found in guesses.items():
+                del found[self._decoder.room(row) :]
 
     def _accept(
         self, logits: np.ndarray, guesses: Mapping[int, Sequence[Guess]], ends: Sequence[int]

@@ -1,5 +1,6 @@
 """Decides where a decoder's weights are, opens its stream, and counts what its passes read."""
 
+import operator
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -10,11 +11,14 @@ from jinfinity.engine.stream import Decoding, Stream
 from jinfinity.inference import products
 from jinfinity.inference.experts.routing import open_experts
 from jinfinity.inference.report import Usage
-from jinfinity.inference.sizing import with_budgets
+from jinfinity.inference.sizing import longest_pass, with_budgets
 from jinfinity.memory.budgets import Budgets, budgets
 from jinfinity.models.base import Model
 from jinfinity.planning.placement import ExecutionPlan
 from jinfinity.planning.simulation import traffic
+
+# What it costs to use a byte in memory, as a part of what it costs to read one from disk.
+_MEMORY_COST = 0.1
 
 
 class DecoderWeights:
@@ -22,23 +26,27 @@ class DecoderWeights:
 
     Args:
         may_route: Whether experts may be taken out of the stream.
+        cache_bytes: The size of the KV cache, which gets the device before they do.
 
     Attributes:
         streamed: The model, without its `experts` if there are any.
         config: The configuration, with the budgets that are left for the stream.
     """
 
-    def __init__(self, model: Model, config: Config, *, may_route: bool) -> None:
+    def __init__(
+        self, model: Model, config: Config, *, may_route: bool, cache_bytes: int = 0
+    ) -> None:
         devices = DeviceMesh(None).local
         self._device = devices[0]
         self._limits = limits = budgets(config, devices)
-        self.experts = open_experts(model, config, limits, self._device) if may_route else None
+        room = limits._replace(device_memory=limits.device_memory - cache_bytes)
+        self.experts = open_experts(model, config, room, self._device) if may_route else None
         self.streamed, self.config = model, config
         if self.experts:
             host = max(limits.host_memory - self.experts.reserved_bytes, 1)
             self.streamed = self.experts.shared
             self.config = with_budgets(config, limits._replace(host_memory=host))
-        self._of_stream = Usage()
+        self._of_stream = self._of_last_pass = Usage()
         self._of_plans = weakref.WeakKeyDictionary[ExecutionPlan, tuple[Usage, Budgets]]()
 
     @property
@@ -50,8 +58,17 @@ class DecoderWeights:
 
     @property
     def routed_share(self) -> float:
-        """The part of the reads that was for experts, and so grows with the tokens of a pass."""
-        return 1 - (self._of_stream.read_bytes + 1) / (self.usage.read_bytes + 1)
+        """The part of a plain pass's cost that is for its experts, and so grows with its tokens."""
+        if self.experts is None:
+            return 0
+        usages = self.experts.token_usage(), self._of_last_pass
+        routed, shared = (x.read_bytes + _MEMORY_COST * x.lookups for x in usages)
+        return routed / (routed + shared)
+
+    def longest_pass(self, batch: int, slots: int, device_memory: int) -> int:
+        """Estimates how many positions a pass can have, beside the experts that it applies."""
+        fixed, one = (self.experts.scratch_bytes(x) if self.experts else 0 for x in (0, batch))
+        return longest_pass(self.streamed, batch, slots, device_memory - fixed, one - fixed)
 
     def stream(self, fn: Callable[..., Any], params: Any, config: Config, mutable: int) -> Stream:
         """Opens a stream of `params`, whose first `mutable` leaves are the KV cache."""
@@ -67,8 +84,8 @@ class DecoderWeights:
             device, host = self._limits
             free = Budgets(device - plan.device_bytes, host - plan.host_bytes)
             self._of_plans[plan] = _usage_of(plan), free
-        usage, free = self._of_plans[plan]
-        self._of_stream = Usage(*map(sum, zip(self._of_stream, usage, strict=True)))
+        self._of_last_pass, free = self._of_plans[plan]
+        self._of_stream = Usage(*map(operator.add, self._of_stream, self._of_last_pass))
         if self.experts:
             self.experts.take(free)
 

@@ -20,10 +20,12 @@ from jinfinity.checkpoint.safetensors import TensorFile
 from jinfinity.core.sizes import parse_size
 from jinfinity.inference import report
 from jinfinity.inference.decoding import Decoder
+from jinfinity.inference.experts import mixing
 from jinfinity.inference.experts.cache import ExpertCache
 from jinfinity.inference.experts.records import StoredExperts
 from jinfinity.inference.record_cache import SlotTable
 from jinfinity.inference.speculative import Depth
+from jinfinity.inference.weights import DecoderWeights
 from jinfinity.memory.host import allocate
 from jinfinity.models import from_pretrained, save_pretrained
 from jinfinity.models.moe import without_experts
@@ -256,6 +258,47 @@ def test_budgets_too_small_for_an_expert_stream_them_all_and_say_what_to_add(tmp
     host, device = (parse_size(x, "") for x in re.findall(r"[\d.]+ [KM]iB", str(caught[0].message)))
     larger = {"device_memory": (1 << 20) + device, "host_memory": (380 << 10) + host}
     assert ji.generate(folder, [5, 6], ji.Config(**larger), max_tokens=3) == found
+
+
+@exhaustive
+def test_on_a_gpu_a_long_prompt_is_cut_to_leave_room_for_the_experts(tmp_path):
+    """A warning would say that they had gone back into the stream."""
+    config = QWEN | {"hidden_size": 128, "moe_intermediate_size": 448}
+    write(tmp_path, config | {"max_position_embeddings": 256}, BFLOAT16)
+    budgets = ji.Config(device_memory="1300KiB", host_memory="2MiB")
+    with on_a_gpu(), report.collecting() as reports:
+        ji.generate(tmp_path / "stacked", [*range(97)] * 2, budgets, max_tokens=3)
+    assert reports[0].read_bytes / 2 < 1.2 * 2 * 3 * (3 * 128 * 448 * 2)
+
+
+@exhaustive
+def test_on_a_gpu_experts_are_routed_if_the_kv_cache_leaves_them_no_room(tmp_path):
+    model, config = write(tmp_path, LARGE, BFLOAT16)[0], ji.Config(device_memory="20MiB")
+    with on_a_gpu():
+        assert not DecoderWeights(model, config, may_route=True).experts
+        assert DecoderWeights(model, config, may_route=True, cache_bytes=8 << 20).experts
+
+
+@exhaustive
+def test_on_a_gpu_a_restart_empties_the_cache_and_keeps_the_precision(tmp_path, monkeypatch):
+    """LongRoPE prefills again at 12 tokens, and a new stream asks what the device has free."""
+    factors = {"type": "longrope", "short_factor": [1.0] * 4, "long_factor": [2.0] * 4}
+    write(tmp_path, QWEN | {"original_max_position_embeddings": 12, "rope_scaling": factors})
+    cached, precisions, stream, add = [], set(), DecoderWeights.stream, mixing._with_terms
+
+    def opening(weights, *args):
+        cached.append(weights.experts.cache.slots)
+        return stream(weights, *args)
+
+    def adding(*args):
+        precisions.add("HIGHEST" in add.lower(*args).as_text())
+        return add(*args)
+
+    monkeypatch.setattr(DecoderWeights, "stream", opening)
+    monkeypatch.setattr(mixing, "_with_terms", adding)
+    with on_a_gpu(), jax.default_matmul_precision("highest"):
+        ji.generate(tmp_path / "stacked", [1] * 10, ji.Config(param_tier="host"), max_tokens=5)
+    assert (cached, precisions) == ([0, 0], {True})
 
 
 def test_a_file_that_changes_is_an_error_and_leaves_nothing_open(tmp_path):

@@ -187,6 +187,39 @@ def test_rows_end_inside_a_draft_at_their_end_token_and_at_the_context(tmp_path,
     assert figures.row_passes == 3
 
 
+@pytest.mark.parametrize("config", [LLAMA, pytest.param(CASES["qwen3.5"].config, marks=exhaustive)])
+def test_drafts_get_shorter_when_their_pass_does_not_fit(config, tmp_path, monkeypatch):
+    model, widths, forward = write(tmp_path, config), [], Decoder._forward
+    plain = ji.generate(model, PROMPTS, max_tokens=14)
+    draft_from(PROMPTS, plain, monkeypatch)
+
+    def refusing(decoder, tokens, layout, starts=None):
+        if starts is not None and tokens.shape[1] > (2 if len(widths) < 3 else 1):
+            raise ji.BudgetError("No room.")
+        widths.append(tokens.shape[1])
+        return forward(decoder, tokens, layout, starts)
+
+    monkeypatch.setattr(Decoder, "_forward", refusing)
+    with pytest.warns(UserWarning, match="no room to verify a draft. No room."):
+        assert ji.generate(model, PROMPTS, max_tokens=14, draft="lookup") == plain
+    assert widths[1:4] == [2, 2, 1]
+
+
+@exhaustive
+def test_a_drafts_share_grows_to_hold_its_encoders_pass(tmp_path):
+    model = write(tmp_path, T5 | {"d_model": 64, "d_kv": 16, "d_ff": 256})
+    prompts = np.random.default_rng(0).integers(1, 97, (8, 200)).tolist()
+    found = ji.generate(model, prompts, max_tokens=4, draft=model)
+    assert found == ji.generate(model, prompts, max_tokens=4)
+
+
+@exhaustive
+def test_a_draft_that_is_not_finite_is_named(tmp_path):
+    model, draft = write(tmp_path / "model", TINY), write(tmp_path / "draft", TINY, np.nan)
+    with pytest.raises(ji.Error, match="The draft's logits are not finite"):
+        ji.generate(model, PROMPTS, max_tokens=4, draft=draft)
+
+
 def truncated(logits, temperature, top_k, top_p):
     """The distribution that the settings describe, written without `Sampling`."""
     weights = np.exp(np.float64(logits) / temperature)

@@ -77,6 +77,17 @@ class ExpertCache:
     def usage(self) -> Usage:
         return usage_of(self._reader, [layer.table for layer in self._layers])
 
+    @property
+    def slots(self) -> int:
+        return sum(len(layer.table.held) for layer in self._layers)
+
+    def reset(self) -> None:
+        """Evicts everything, and takes the spares' memory, so that the heap's limit counts it."""
+        self.resize(0, 0)
+        self._spares = [self._spare() for _ in range(self._most_pending)]
+        for buffer in self._spares:
+            buffer.fill(0)
+
     def resize(self, device_bytes: int, host_bytes: int) -> None:
         """Shares out this much memory evenly among the layers, and evicts what no longer fits."""
         stored = self._stored

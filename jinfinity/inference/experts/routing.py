@@ -17,12 +17,14 @@ from flax import nnx
 
 from jinfinity.checkpoint.safetensors import StoredTensor
 from jinfinity.config import Config
+from jinfinity.core import compat
 from jinfinity.core.errors import BudgetError
 from jinfinity.core.sizes import MiB, format_size
 from jinfinity.inference import products
 from jinfinity.inference.experts import mixing
 from jinfinity.inference.experts.cache import ExpertCache
 from jinfinity.inference.experts.records import StoredExperts
+from jinfinity.inference.report import Usage
 from jinfinity.memory import device as transfers
 from jinfinity.memory.budgets import Budgets
 from jinfinity.models.base import Mixture, Model
@@ -60,14 +62,24 @@ class RoutedExperts:
         spares = max(min(wanted, limits.host_memory // 4 // stored.record_bytes), 1)
         self.reserved_bytes = spares * stored.record_bytes
         self.cache = ExpertCache(stored, spares, device)
+        self._has_room = self.reserved_bytes < limits.host_memory
         self._free: Budgets | None = None
+        self._precision = compat.matmul_precision()
+
+    def reset(self) -> None:
+        """Empties the cache, so that a new stream can plan with all but the `reserved_bytes`."""
+        if not self._has_room:
+            raise BudgetError("host_memory has no room for an expert.")
+        self._free = None
+        self.cache.reset()
 
     def mixture(self, is_real: jax.Array) -> Mixture:
         """The mixtures of a traced pass. A token for which `is_real` is false gets no experts."""
+        scratch = self.scratch_bytes(is_real.size)
 
         def mix(layer: int, x: jax.Array, choices: jax.Array, weights: jax.Array) -> jax.Array:
             choices = jnp.where(is_real[..., None], choices, -1)
-            arguments, scratch = (x, choices, weights, np.int32(layer)), self._scratch(is_real.size)
+            arguments = x, choices, weights, np.int32(layer)
             return call_eagerly(self._mix, *arguments, scratch_bytes=scratch)
 
         return mix
@@ -76,17 +88,22 @@ class RoutedExperts:
         """Makes the cache as large as the memory that the stream leaves, in the allowed tiers."""
         if free == self._free:
             return
-        if free.host_memory < self.reserved_bytes:
-            raise BudgetError("host_memory has no room for an expert.")
         self._free = free
         device = free.device_memory if self._tier == "auto" else 0
-        host = free.host_memory - self.reserved_bytes if self._tier != "nvme" else 0
+        host = max(free.host_memory - self.reserved_bytes, 0) if self._tier != "nvme" else 0
         # A CPU's device memory is the host's.
         self.cache.resize(*((device, host) if self._has_link else (0, device + host)))
 
+    def token_usage(self) -> Usage:
+        """A token's experts, with their bytes as the lookups, if all are chosen equally often."""
+        stored = self._stored
+        nbytes = stored.layers * self._active * stored.record_bytes
+        held = nbytes * self.cache.slots // (stored.layers * stored.count)
+        return Usage(nbytes - held, held, nbytes)
+
     def advice(self, tokens: int) -> str:
         """What to say if a pass of this many tokens fits only with the experts in the stream."""
-        host, device = map(format_size, (2 * self.reserved_bytes, self._scratch(tokens)))
+        host, device = map(format_size, (2 * self.reserved_bytes, self.scratch_bytes(tokens)))
         return (
             "Each token reads every expert, because the budgets have no room for single ones. To "
             f"read only the chosen ones, add {host} to host_memory and {device} to device_memory."
@@ -95,7 +112,7 @@ class RoutedExperts:
     def close(self) -> None:
         self.cache.close()
 
-    def _scratch(self, tokens: int) -> int:
+    def scratch_bytes(self, tokens: int) -> int:
         """The device memory that a mixture takes while it runs."""
         stored = self._stored
         activations = mixing.scratch_bytes(tokens, self._active, stored.features, stored.neurons)
@@ -110,13 +127,18 @@ class RoutedExperts:
         arrivals = ((np.flatnonzero(chosen == expert), matrices) for expert, matrices in fetched)
         if self._is_native:
             return mixing.on_host(x, weights, arrivals)
-        return mixing.on_device(x, weights, arrivals, self.cache.send)
+        with jax.default_matmul_precision(self._precision):
+            return mixing.on_device(x, weights, arrivals, self.cache.send)
 
 
 def open_experts(
     model: Model, config: Config, limits: Budgets, device: jax.Device
 ) -> RoutedExperts | None:
-    """Returns the model's experts for routed reads, or None if they are better left in it."""
+    """Returns the model's experts for routed reads, or None if they are better left in it.
+
+    Args:
+        limits: The memory that the weights may take.
+    """
     shared, layers = without_experts(model) if model.has_experts else (model, [])
     tensors = [tensor for layer in layers for tensor in layer]
     if not tensors or not all(isinstance(x, StoredTensor) for x in tensors):
