@@ -50,7 +50,7 @@ def slow_down(rate: float) -> None:
         def moving(file: int, buffers: list[memoryview], offset: int) -> int:
             nonlocal free_at
             with lock:
-                free_at = done = max(free_at, time.perf_counter()) + len(buffers[0]) / rate
+                free_at = done = max(free_at, time.perf_counter()) + sum(map(len, buffers)) / rate
             count = move(file, buffers, offset)
             time.sleep(max(done - time.perf_counter(), 0))
             return count

@@ -16,7 +16,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, cast
 
 import jax.numpy as jnp
 import numpy as np
@@ -62,23 +62,57 @@ class TensorFile:
 
     def read(self, offset: int, nbytes: int, *, is_direct: bool) -> np.ndarray:
         """Reads a span of the file into a buffer that this thread's next read overwrites."""
-        if len(getattr(_staging, "memory", ())) < nbytes + 2 * PAGE:
-            _staging.memory = allocate(max(nbytes, BLOCK_BYTES) + 2 * PAGE)
         skip = offset % PAGE
-        self.read_pages(_staging.memory, offset - skip, skip + nbytes, is_direct=is_direct)
-        return _staging.memory[skip : skip + nbytes]
+        memory = _staged(skip + nbytes)
+        self.read_pages(memory, offset - skip, skip + nbytes, is_direct=is_direct)
+        return memory[skip : skip + nbytes]
+
+    def read_into(self, offset: int, target: np.ndarray, *, is_direct: bool) -> None:
+        """Fills the bytes `target`, by reading into its own whole pages and then shifting them.
+
+        That takes half the time of a copy from another buffer, and none if both start on a page.
+        """
+        skip, start = offset % PAGE, -target.ctypes.data % PAGE
+        pages = target[start:][: max(len(target) - start, 0) // PAGE * PAGE]
+        needed = skip + len(target)
+        overflow = _staged(needed - len(pages))
+        self._read(pages, overflow, offset - skip, needed, is_direct=is_direct)
+        landed = pages[skip:]
+        if skip or start:
+            target[: len(landed)] = landed
+        target[len(landed) :] = overflow[max(skip - len(pages), 0) : needed - len(pages)]
 
     def read_pages(self, memory: np.ndarray, offset: int, nbytes: int, *, is_direct: bool) -> int:
         """Reads the pages that hold `nbytes` from a page's `offset` on, and returns their size."""
         pages = memory[: round_up(nbytes, PAGE)]
+        self._read(pages, None, offset, nbytes, is_direct=is_direct)
+        return len(pages)
+
+    def _read(
+        self,
+        pages: np.ndarray,
+        overflow: np.ndarray | None,
+        offset: int,
+        nbytes: int,
+        *,
+        is_direct: bool,
+    ) -> None:
         with _reading(self.path):
             # One that is opened here is closed as this returns.
             descriptor = self.descriptor or _Descriptor(self.path, is_direct=is_direct)
-            is_whole = direct_io.transfer(os.preadv, descriptor.number, pages, offset, nbytes)
-            status = os.fstat(descriptor.number)
+            file = descriptor.number
+            is_whole = direct_io.transfer(os.preadv, file, pages, offset, nbytes, overflow)
+            status = os.fstat(file)
         if not is_whole or (status.st_size, status.st_mtime_ns) != (self.size, self.modified_ns):
             raise Error(f"{self.path} changed after it was opened. Load it again.")
-        return len(pages)
+
+
+def _staged(nbytes: int) -> np.ndarray:
+    """Whole pages for this many bytes, in the buffer of this thread."""
+    nbytes = round_up(nbytes, PAGE)
+    if not hasattr(_staging, "memory") or len(_staging.memory) < nbytes:
+        _staging.memory = allocate(max(nbytes, BLOCK_BYTES + 2 * PAGE))
+    return cast(np.ndarray, _staging.memory[:nbytes])
 
 
 class FileSpan(NamedTuple):
@@ -175,7 +209,13 @@ class _FileTensor(StoredTensor):
         def read_bytes(offset: int, nbytes: int) -> np.ndarray:
             return self._file.read(self._offset + offset, nbytes, is_direct=is_direct)
 
-        direct_io.read_box(read_bytes, (self.shape, self._stored), box, target, BLOCK_BYTES)
+        stored = self._stored
+        start, stop = direct_io.span(box, direct_io.strides(self.shape, stored), stored)
+        if target.dtype == stored and target.flags.c_contiguous and stop - start == target.nbytes:
+            into = target.reshape(-1).view(np.uint8)
+            self._file.read_into(self._offset + start, into, is_direct=is_direct)
+        else:
+            direct_io.read_box(read_bytes, (self.shape, stored), box, target, BLOCK_BYTES)
 
 
 class StackedTensor(StoredTensor):

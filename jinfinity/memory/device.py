@@ -14,7 +14,7 @@ import jax
 import numpy as np
 
 from jinfinity.core import compat
-from jinfinity.core.boxes import Box, blocks, intersect, slices, view_of, volume, within
+from jinfinity.core.boxes import Box, blocks, intersect, slices, view_of, volume, whole, within
 from jinfinity.core.sizes import MiB
 from jinfinity.distributed.sharding import ShardedShape, box_of, on_mesh
 from jinfinity.memory.host import hide_from_forks
@@ -144,23 +144,26 @@ def _on_host(shard: jax.Array, box: Box) -> np.ndarray:
 def write(arrays: list[jax.Array], index: int, box: Box, values: np.ndarray) -> None:
     """Sets a box in this process's shards of `arrays[index]`, in place and with no collective."""
     shape, dtype, sharding = arrays[index].shape, arrays[index].dtype, arrays[index].sharding
-    held = [(box_of(x.index, shape), x.device) for x in arrays[index].addressable_shards]
-    shards = [x.data for x in arrays[index].addressable_shards]
-    with on_mesh(None):
-        for position, (outer, device) in enumerate(held):
+    # A KV cache is written at every token, and taking an array apart costs more than the update.
+    held = arrays[index].addressable_shards if len(sharding.device_set) > 1 else None
+    outers = [box_of(x.index, shape) for x in held] if held else [whole(shape)]
+    shards = [x.data for x in held] if held else [arrays[index]]
+    with on_mesh(None), jax.transfer_guard_host_to_device("allow"):
+        for position, outer in enumerate(outers):
             common = intersect(outer, box)
             for block in () if common is None else blocks(common, FILE_BYTES // dtype.itemsize):
                 corner = np.array([start for start, _ in within(block, outer)], np.int32)
-                sent = send([view_of(values, block, box).astype(dtype), corner], [device] * 2)
-                shards[position] = _updated(shards[position], *sent)
+                part = view_of(values, block, box).astype(dtype)
+                shards[position] = _updated(shards[position], part, corner)
                 # Large blocks must not pile up, but a token's keys and values are not worth a wait.
-                if sent[0].nbytes > MiB:
+                if part.nbytes > MiB:
                     shards[position].block_until_ready()
-    arrays[index] = jax.make_array_from_single_device_arrays(shape, sharding, shards)
+    joined = functools.partial(jax.make_array_from_single_device_arrays, shape, sharding)
+    arrays[index] = joined(shards) if held or shards[0].sharding != sharding else shards[0]
 
 
 @functools.partial(jax.jit, donate_argnums=0)
-def _updated(array: jax.Array, values: jax.Array, corner: jax.Array) -> jax.Array:
+def _updated(array: jax.Array, values: np.ndarray, corner: np.ndarray) -> jax.Array:
     return jax.lax.dynamic_update_slice(array, values, list(corner))
 
 

@@ -59,18 +59,26 @@ class IOThreads:
 
 
 def transfer(
-    move: Callable[..., int], file: int, memory: np.ndarray, offset: int, needed: int | None = None
+    move: Callable[..., int],
+    file: int,
+    memory: np.ndarray,
+    offset: int,
+    needed: int | None = None,
+    overflow: np.ndarray | None = None,
 ) -> bool:
     """Reads or writes `memory` at `offset` of a file. Returns False if the file ends too soon.
 
     Args:
         move: `os.preadv` or `os.pwritev`. It is called again if it moves only a part.
         needed: How many bytes are enough, if the rest of `memory` only pads it to whole pages.
+        overflow: Bytes that continue `memory`, in the same request to the disk.
     """
     needed = memory.nbytes if needed is None else needed
     done = 0
     while done < needed:
-        count = move(file, [memory.view(np.uint8)[done:].data], offset + done)
+        rest = [memory.view(np.uint8)[done:]]
+        rest += () if overflow is None else [overflow[max(done - memory.nbytes, 0) :]]
+        count = move(file, [x.data for x in rest if x.size], offset + done)
         done += count
         # Direct I/O stops inside a page only at the end of the file, and cannot go on from there.
         if done < needed and (count == 0 or (count % PAGE and _is_direct(file))):

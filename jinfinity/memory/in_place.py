@@ -5,12 +5,10 @@ from collections.abc import Mapping
 import numpy as np
 
 from jinfinity.core.boxes import Box, BoxedArray, outside
-from jinfinity.core.sizes import MiB
 from jinfinity.memory.direct_io import IOThreads
-from jinfinity.memory.slots import Entry, Slot
+from jinfinity.memory.slots import FILE_BYTES, Entry, Slot
 
 _THREADS = 4
-_BLOCK_BYTES = 4 * MiB
 
 
 class InPlaceStore:
@@ -28,7 +26,7 @@ class InPlaceStore:
 
     def read(self, slot: Slot, memory: np.ndarray) -> None:
         views = zip(slot.entries, slot.views(memory), strict=True)
-        parts = ((x, *part) for x, view in views for part in x.parts(view, _BLOCK_BYTES))
+        parts = ((x, *part) for x, view in views for part in x.parts(view, FILE_BYTES))
         self._threads.run(self._read, parts)
 
     def read_box(self, slot: Slot, entry: Entry, shard: int, box: Box, into: np.ndarray) -> None:

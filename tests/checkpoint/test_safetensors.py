@@ -15,6 +15,8 @@ from jinfinity.checkpoint import safetensors
 from jinfinity.core import boxes
 from jinfinity.core.errors import Error
 from jinfinity.core.sizes import MiB
+from jinfinity.memory.host import allocate
+from jinfinity.memory.slots import PAGE
 
 
 @pytest.fixture
@@ -93,6 +95,20 @@ def test_a_thread_reads_a_larger_block_than_its_first(tmp_path, monkeypatch):
     for block_bytes in (64 << 10, MiB):
         monkeypatch.setattr(safetensors, "BLOCK_BYTES", block_bytes)
         np.testing.assert_array_equal(tensor[:], expected)
+
+
+@pytest.mark.parametrize("is_direct", [False, True])
+def test_any_span_is_read_into_any_address_and_nothing_beside_it(is_direct, tmp_path):
+    rng, path = np.random.default_rng(0), tmp_path / "bytes"
+    (content := rng.integers(1, 256, 9 * PAGE + 77, np.uint8)).tofile(path)
+    file = safetensors.TensorFile(path, len(content), path.stat().st_mtime_ns)
+    edges = [page * PAGE + extra for page in range(10) for extra in (-1, 0, 0, 8, 77)][1:]
+    for _ in range(500):
+        (start, stop), address = sorted(rng.choice(edges, 2)), rng.choice(edges)
+        memory = allocate(20 * PAGE)
+        file.read_into(start, memory[address:][: stop - start], is_direct=is_direct)
+        np.testing.assert_array_equal(memory[address:][: stop - start], content[start:stop])
+        assert np.count_nonzero(memory) == stop - start
 
 
 def test_short_reads_are_continued(path, arrays, monkeypatch):

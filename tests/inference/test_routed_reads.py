@@ -16,7 +16,7 @@ import pytest
 from emulator import Emulator
 
 import jinfinity as ji
-from jinfinity.checkpoint.safetensors import TensorFile
+from jinfinity.checkpoint.safetensors import StoredTensor, TensorFile
 from jinfinity.core.sizes import parse_size
 from jinfinity.inference import report
 from jinfinity.inference.decoding import Decoder
@@ -158,8 +158,8 @@ def test_an_expert_is_copied_only_to_narrow_or_to_align_it(
     end = 8 + int.from_bytes(content[:8], "little")
     length = (end - 8 + shift).to_bytes(8, "little")
     path.write_bytes(length + content[8:end] + b" " * shift + content[end:])
-    staged, read = [], TensorFile.read
-    monkeypatch.setattr(TensorFile, "read", lambda *x, **k: staged.append(x) or read(*x, **k))
+    copied, read = [], StoredTensor.read_into
+    monkeypatch.setattr(StoredTensor, "read_into", lambda *x, **k: copied.append(read(*x, **k)))
     monkeypatch.setattr("jinfinity.inference.experts.records._BLOCK_BYTES", 8192)
 
     experts = experts_of(from_pretrained(path.parent), computed)
@@ -172,7 +172,7 @@ def test_an_expert_is_copied_only_to_narrow_or_to_align_it(
         ):
             assert found.dtype.itemsize == min(np.dtype(x).itemsize for x in (stored, computed))
             np.testing.assert_array_equal(found, expected.astype(found.dtype))
-    assert bool(staged) == is_copied
+    assert bool(copied) == is_copied
 
 
 @pytest.mark.quick
