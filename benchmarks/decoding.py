@@ -1,15 +1,18 @@
-"""Streamed forward passes and decoding, on a GPT-2 of 300M parameters in a safetensors file.
+"""Streamed forward passes and decoding, on RANDOM weights in a safetensors file.
 
-It compares prefetching with loading each stage on demand, and decoding with a bare O_DIRECT read of
-the file, and plots tokens a second against the batch size. Exits non-zero unless prefetching is 1.6
-times as fast, and decoding reaches 0.8 of the bare rate.
+The model is a float32 GPT-2 of 300M parameters, or with --large a bfloat16 Qwen3-4B. It compares
+prefetching with loading each stage on demand, and decoding with a bare O_DIRECT read of the file,
+and plots tokens a second against the batch size. Exits non-zero unless prefetching is 1.6 times as
+fast, decoding reaches 0.8 of the bare rate, and the predictions are within 25%.
 """
 
 import argparse
 import contextlib
+import functools
 import mmap
 import os
 import statistics
+import subprocess
 import sys
 import tempfile
 import time
@@ -22,6 +25,7 @@ from unittest import mock
 import jax
 import matplotlib.pyplot as plt
 import numpy as np
+import random_models
 from contenders import machine
 from disk import slow_down
 from flax import nnx
@@ -35,10 +39,12 @@ from jinfinity.planning import actions
 from jinfinity.runtime.probe import probe
 
 CONFIG = ji.Config(device_memory="320MiB", host_memory="320MiB")
+# With the interpreter, this is a quarter of the large model.
+LARGE_CONFIG = ji.Config(device_memory="660MiB", host_memory="660MiB")
 BLOCK, THREADS, BATCHES = 8 << 20, 4, (1, 4, 16, 64)
 
 
-def write_model(folder: Path) -> Any:
+def write_model(folder: Path) -> None:
     hf_config = HFConfig(
         presets.PRESETS["small"] | {"n_embd": 1024, "n_layer": 24, "n_head": 16}, ""
     )
@@ -47,7 +53,6 @@ def write_model(folder: Path) -> Any:
     export.write_folder(
         folder, jax.tree.map(lambda x: noise[: x.size].reshape(x.shape), shapes), hf_config, {}
     )
-    return from_pretrained(folder)
 
 
 def in_turns(rounds: int, *calls: Callable[[], Any]) -> list[list[float]]:
@@ -119,9 +124,29 @@ def bare_read(path: Path) -> Callable[[], None]:
     return sweep
 
 
-def decoding(model: Any, path: Path, batch: int) -> tuple[float, float, float]:
+def report_busy_cores(path: Path) -> None:
+    """Prints how much of its rate the bare read keeps while every core reads memory.
+
+    A virtual disk that is served from its host's memory may use the same cores.
+    """
+    code = "import numpy; x = numpy.ones(1 << 25); input()\nwhile True: x.max()"
+    command, read = ["nice", "-n19", sys.executable, "-c", code], bare_read(path)
+    with contextlib.ExitStack() as stack:
+        start = functools.partial(subprocess.Popen, command, stdin=subprocess.PIPE, bufsize=0)
+        loads = [stack.enter_context(start()) for _ in os.sched_getaffinity(0)]
+        for load in loads:
+            stack.callback(load.kill)
+        idle = statistics.median(x for (x,) in in_turns(5, read))
+        for load in loads:
+            load.stdin.write(b"\n")
+        share = idle / statistics.median(x for (x,) in in_turns(5, read))
+    print(f"bare: {path.stat().st_size / idle / 1e9:.1f} GB/s, and {share:.2f} of it on busy cores")
+
+
+def decoding(model: Any, path: Path, batch: int, config: ji.Config) -> tuple[float, float, float]:
     """Tokens a second, their prediction, and the share of the disk's rate."""
-    with contextlib.closing(Decoder(model, [[1]] * batch, 8, CONFIG)) as decoder:
+    with contextlib.closing(Decoder(model, [[1]] * batch, 9, config)) as decoder:
+        decoder.append(np.ones(batch, np.int32))
         before = decoder.stream.stats().nvme.read_bytes
         rounds = in_turns(7, lambda: decoder.append(np.ones(batch, np.int32)), bare_read(path))
         read = (decoder.stream.stats().nvme.read_bytes - before) / 8
@@ -130,7 +155,7 @@ def decoding(model: Any, path: Path, batch: int) -> tuple[float, float, float]:
     share = statistics.median(b / a for a, b in rounds) * read / path.stat().st_size
     rate = batch / statistics.median(a for a, _ in rounds)
     print(
-        f"batch {batch}: {rate:.1f} tokens/s, predicted {predicted:.1f}; "
+        f"batch {batch}: {rate:.3g} tokens/s, predicted {predicted:.3g}; "
         f"{read / 2**20:.0f} MiB a pass, at {share:.2f} of the bare rate",
         flush=True,
     )
@@ -140,18 +165,25 @@ def decoding(model: Any, path: Path, batch: int) -> tuple[float, float, float]:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rate", type=float, help="emulate a disk of this many bytes a second")
+    parser.add_argument("--large", action="store_true", help="take the model of 8 GB")
     parser.add_argument("--plot", type=Path, help="an SVG file to write")
     parser.add_argument("--dir", default=".", help="a directory on the disk to measure")
     args = parser.parse_args()
     print(machine())
     with tempfile.TemporaryDirectory(dir=args.dir) as folder:
-        model = write_model(path := Path(folder, "model"))
+        path, config = Path(folder, "model"), LARGE_CONFIG if args.large else CONFIG
+        if args.large:
+            random_models.write_safetensors(path, random_models.SHAPES["dense"])
+        else:
+            write_model(path)
+        model, file = from_pretrained(path), path / "model.safetensors"
         if args.rate:
             slow_down(args.rate)
-        gain = balanced_prefetching(model)
+        report_busy_cores(file)
+        prefetches = args.large or balanced_prefetching(model) >= 1.6
         batches = BATCHES if args.plot else BATCHES[:1]
         rates, predictions, shares = zip(
-            *(decoding(model, path / "model.safetensors", x) for x in batches), strict=True
+            *(decoding(model, file, x, config) for x in batches), strict=True
         )
     if args.plot:
         plt.rcParams |= {"svg.fonttype": "none", "svg.hashsalt": "jinfinity"}
@@ -162,7 +194,8 @@ def main() -> int:
         axis.set_xticks(batches, map(str, batches))
         axis.legend()
         figure.savefig(args.plot, metadata=dict.fromkeys(("Date", "Creator", "Format", "Type")))
-    return 0 if gain >= 1.6 and shares[0] >= 0.8 else 1
+    is_predicted = np.allclose(predictions, rates, rtol=0.25)
+    return 0 if prefetches and shares[0] >= 0.8 and is_predicted else 1
 
 
 if __name__ == "__main__":

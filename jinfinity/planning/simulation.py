@@ -32,6 +32,9 @@ _HOST_COPY = "host copy"
 _STEPS = 3
 # Python's share of handing one array to an action.
 _SECONDS_AN_ARRAY = 10e-6
+# Python's own time for an action, with its caches emptied by the weights that pass through them. In
+# profiles of decoding on the CPU backend, it is the processor time outside the kernels.
+_SECONDS_AN_ACTION = 0.8e-3
 # The host's updates through XLA copy each block in and out.
 _XLA_SLOWDOWN = 3
 # The compact kernel moves 16 bytes a parameter in about the time in which the other moves 28.
@@ -197,17 +200,21 @@ def _moved(action: act.Action) -> int:
     return 0
 
 
+def _contention(work: Workload, schedule: Schedule, hardware: Hardware) -> float:
+    """What each stage loses on the CPU backend, whose cores and memory serve everything else."""
+    # Weights that are read from their own files are then shifted in their buffer.
+    shifted = work.layout.own.in_place
+    moves = (x for x in schedule.of(act.Copy) if isinstance(x, act.Read | act.Write))
+    on_disk = sum(_moved(x) * (3 if x.source in shifted else 1) for x in moves)
+    in_python = _SECONDS_AN_ACTION * sum(x.lane is not None for x in schedule.actions)
+    return (on_disk / hardware.host_rate + in_python) / max(len(schedule.of(act.Run)), 1)
+
+
 class CostModel:
     """The cost model: which part of a machine each action occupies, and for how long."""
 
     def __init__(self, work: Workload, schedule: Schedule, hardware: Hardware) -> None:
-        # On the CPU backend, the disk takes its share of the memory that the stages compute in.
-        kinds = (act.Read, act.Write) if hardware.platform == "cpu" else ()
-        # Weights that are read from their own files are then copied into a buffer.
-        copied = work.layout.own.in_place
-        moves = (x for x in schedule.of(act.Copy) if isinstance(x, kinds))
-        on_disk = sum(_moved(x) * (3 if x.source in copied else 1) for x in moves)
-        self._disk_contention = on_disk / hardware.host_rate / max(len(schedule.of(act.Run)), 1)
+        self._contention = 0 if hardware.has_link else _contention(work, schedule, hardware)
         self._work = work
         self._hardware = hardware
         self._count, self._local = work.device_mesh.count, len(work.device_mesh.local)
@@ -267,7 +274,7 @@ class CostModel:
         others = 1 - 1 / self._count
         gathers, scatters = (x * others / self._fabric for x in (run.gathered, run.scattered))
         dispatch = (len(run.inputs) + len(run.outputs)) * _SECONDS_AN_ARRAY
-        return max(self.arithmetic(run), gathers) + scatters + self._disk_contention + dispatch
+        return max(self.arithmetic(run), gathers) + scatters + self._contention + dispatch
 
     def _optimize(self, action: act.Optimize, optimizer: OptimizerProgram) -> tuple[str, float]:
         times = 1 + isinstance(action, act.Update)
