@@ -87,10 +87,10 @@ def accelerate(*, group: str, folder: str, tokens: int, memory: int) -> Iterator
 
 @contextmanager
 def llama_cpp(*, group: str, file: str, tokens: int, program: str) -> Iterator[Step]:
-    """Each step starts llama-bench, and takes its second run, by which the page cache is warm."""
+    """Each step starts llama-bench, which maps the file, and takes its second, warm run."""
     _join(group)
     threads = len(os.sched_getaffinity(0))
-    options = {"m": file, "p": 0, "n": tokens, "r": 2, "t": threads, "mmp": 1, "o": "json"}
+    options = {"m": file, "p": 0, "n": tokens, "r": 2, "t": threads, "o": "json"}
     command = [program, *(word for key, x in options.items() for word in (f"-{key}", str(x)))]
 
     def step() -> float:

@@ -2,8 +2,9 @@
 
 The three take turns on the same RANDOM bfloat16 weights. Each has a control group of its own, whose
 limit counts the page cache, so this needs the right to make groups under --cgroup. llama-bench
-comes from conda-forge's llama.cpp, and the rest from the extras `reference` and `benchmarks`. Exits
-non-zero unless jinfinity is ahead of both, for a dense model and for one with experts.
+comes with llama.cpp. conda-forge's build has no AVX, so try one for this processor too. The rest
+comes from the extras `reference` and `benchmarks`. Exits non-zero unless jinfinity is ahead of
+both, for a dense model and for one with experts.
 """
 
 import argparse
