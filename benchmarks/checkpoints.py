@@ -27,7 +27,7 @@ import gpt
 import jax
 import jax.numpy as jnp
 import numpy as np
-from contenders import machine, on_disk, parameters
+from contenders import forget_cached, machine, on_disk, parameters
 
 import jinfinity as ji
 
@@ -126,12 +126,6 @@ def write_model(path: Path) -> Any:
     safetensors.write_file(path, {str(i): np.resize(values, x.shape) for i, x in enumerate(shapes)})
     tensors = safetensors.read_file(path)
     return tree.unflatten(tensors[str(i)].astype(np.float32) for i in range(len(shapes)))
-
-
-def forget_cached(path: Path) -> None:
-    with path.open("rb") as file:
-        os.fsync(file.fileno())
-        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 def locally(folder: Path, rounds: int) -> bool:

@@ -151,6 +151,13 @@ def parameters(**size: int) -> int:
     return sum(leaf.size for leaf in jax.tree.leaves(shapes))
 
 
+def forget_cached(path: Path) -> None:
+    """Drops a file from the page cache."""
+    with path.open("rb") as file:
+        os.fsync(file.fileno())
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
 def machine() -> str:
     from importlib.metadata import version
 

@@ -9,7 +9,6 @@ both, for a dense model and for one with experts.
 
 import argparse
 import contextlib
-import os
 import statistics
 import sys
 import tempfile
@@ -17,7 +16,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import random_models
-from contenders import Contender, machine
+from contenders import Contender, forget_cached, machine
 
 from jinfinity.core.sizes import MiB
 
@@ -49,13 +48,6 @@ def limited(parent: Path, nbytes: int) -> Iterator[str]:
         group.rmdir()
 
 
-def evict(path: Path) -> None:
-    """Drops a file from the page cache, where it would be charged to whoever wrote it."""
-    with path.open("rb") as file:
-        os.fsync(file.fileno())
-        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-
-
 def compare(name: str, root: Path, args: argparse.Namespace) -> bool:
     folder, gguf, tokens = root / name, root / f"{name}.gguf", TOKENS[name]
     if not gguf.exists():
@@ -73,7 +65,8 @@ def compare(name: str, root: Path, args: argparse.Namespace) -> bool:
     with contextlib.ExitStack() as stack:
         contenders = {}
         for who, (make, options) in entries.items():
-            evict(weights), evict(gguf)
+            # Cached pages would be charged to whoever wrote or read them first.
+            forget_cached(weights), forget_cached(gguf)
             group = stack.enter_context(limited(args.cgroup, limit))
             contender = Contender(f"decoders.{make}", group=group, tokens=tokens, **options)
             contenders[who] = stack.enter_context(contender)

@@ -36,6 +36,17 @@ inline float sum_of_lanes(Floats x) {
   return lanes[0];
 }
 
+// Loads a vector from each of kCount consecutive rows, and prefetches those of the next kCount.
+template <std::size_t kCount, typename Element, typename Fetch>
+inline void load_rows(Floats (&weights)[kCount], const Element* first, std::size_t width,
+                      Fetch fetch) {
+#pragma GCC unroll 8
+  for (std::size_t row = 0; row < kCount; ++row) {
+    prefetch_at(first + row * width, kCount * width);
+    weights[row] = fetch(first + row * width);
+  }
+}
+
 // The dot products of kRows rows with kOutputs consecutive rows of the matrix.
 template <std::size_t kRows, std::size_t kOutputs, typename Element>
 void dot_tile(const Product& product, const Element* matrix, std::size_t row, std::size_t output) {
@@ -45,12 +56,7 @@ void dot_tile(const Product& product, const Element* matrix, std::size_t row, st
   Floats sums[kRows][kOutputs] = {};
   const auto add = [&](std::size_t i, auto fetch) {
     Floats weights[kOutputs];
-#pragma GCC unroll 8
-    for (std::size_t o = 0; o < kOutputs; ++o) {
-      // The next tile starts this far on.
-      prefetch_at(matrix + o * inputs + i, kOutputs * inputs);
-      weights[o] = fetch(matrix + o * inputs + i);
-    }
+    load_rows(weights, matrix + i, inputs, fetch);
 #pragma GCC unroll 8
     for (std::size_t r = 0; r < kRows; ++r) {
       const Floats values = fetch(x + r * inputs + i);
@@ -111,11 +117,7 @@ void add_terms(const Product& product, const Element* matrix, std::size_t input,
   }
   const auto add = [&](std::size_t o, auto fetch) {
     Floats weights[kInputs];
-#pragma GCC unroll 8
-    for (std::size_t i = 0; i < kInputs; ++i) {
-      prefetch_at(matrix + i * outputs + o, kInputs * outputs);
-      weights[i] = fetch(matrix + i * outputs + o);
-    }
+    load_rows(weights, matrix + o, outputs, fetch);
     for (std::size_t r = 0; r < rows; ++r) {
       Floats sums = panel.sums[o / kLanes][r];
 #pragma GCC unroll 8

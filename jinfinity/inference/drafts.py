@@ -11,7 +11,6 @@ import jax
 import numpy as np
 from flax import nnx
 
-from jinfinity.checkpoint.safetensors import StoredTensor
 from jinfinity.config import Config
 from jinfinity.core.errors import BudgetError, Error, as_error
 from jinfinity.core.sizes import MiB, format_size
@@ -19,7 +18,13 @@ from jinfinity.distributed.sharding import DeviceMesh
 from jinfinity.inference import products
 from jinfinity.inference.decoding import PASS_WIDTHS, Decoder
 from jinfinity.inference.sampling import Guess, Sampling
-from jinfinity.inference.sizing import cache_bytes, state_bytes, token_bytes, with_budgets
+from jinfinity.inference.sizing import (
+    cache_bytes,
+    state_bytes,
+    token_bytes,
+    weight_bytes,
+    with_budgets,
+)
 from jinfinity.memory import device as transfers
 from jinfinity.memory.budgets import Budgets, budgets
 from jinfinity.models.base import Model
@@ -113,8 +118,8 @@ class ModelDrafter:
         widest = PASS_WIDTHS[-1 if model.state_shapes() else 0]
         slots = max(map(len, prompts)) + max_appends + widest
         rows = [list(map(self._readable, prompt)) for prompt in prompts]
-        *smaller, _ = shares = _shares(model, len(prompts), slots, widest, config)
-        for self.memory, working in shares:
+        shares, working = _shares(model, len(prompts), slots, widest, config)
+        for self.memory in shares:
             own = dataclasses.replace(with_budgets(config, self.memory), param_tier="auto")
             try:
                 self._decoder = Decoder(
@@ -128,7 +133,7 @@ class ModelDrafter:
                 )
                 break
             except BudgetError as error:
-                if (self.memory, working) not in smaller:
+                if self.memory == shares[-1]:
                     raise BudgetError(
                         "The draft model cannot run in its share of the budgets, so raise them or "
                         f'use "lookup". It gets half of device_memory, and of its share: {error}'
@@ -170,8 +175,8 @@ class ModelDrafter:
 
 def _shares(
     model: Model, batch: int, slots: int, widest: int, config: Config
-) -> list[tuple[Budgets, int]]:
-    """Returns budgets in which a draft model stays resident, each with the part that passes use.
+) -> tuple[list[Budgets], int]:
+    """Returns budgets in which a draft model stays resident, and the part that passes use.
 
     It takes up to half of the device, and up to three quarters of the host for the rest. The first
     budgets are an estimate, and they double up to those limits in case it is too low.
@@ -180,7 +185,7 @@ def _shares(
     total = budgets(config, devices)
     leaves = jax.tree.leaves(nnx.state(model))
     wide = sum(x.nbytes for x in leaves)
-    weights = sum((x.as_stored() if isinstance(x, StoredTensor) else x).nbytes for x in leaves)
+    weights = weight_bytes(model)
     if config.compute_dtype:
         weights = sum(x.size for x in leaves) * jax.numpy.dtype(config.compute_dtype).itemsize
     cache = cache_bytes(model, batch, slots)
@@ -209,7 +214,7 @@ def _shares(
         host = max(host, staging + weights)
     most = Budgets(total.device_memory // 2, total.host_memory * 3 // 4)
     grown = (Budgets(*map(min, (device << x, host << x), most)) for x in range(64))
-    return [(x, min(working, device)) for x in dict.fromkeys(grown)]
+    return list(dict.fromkeys(grown)), min(working, device)
 
 
 def open_draft(draft: object, target: LoadedModel) -> DraftSource:

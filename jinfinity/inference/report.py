@@ -88,10 +88,8 @@ class Meter:
             report.row_passes += len({x.row for x in new_tokens})
             report.seconds = elapsed - report.first_seconds
             since = Usage(*map(operator.sub, usage, self._at_first))
-            report.read_bytes, report.hit_rate = (
-                since.read_bytes,
-                since.hits / max(since.lookups, 1),
-            )
+            report.read_bytes = since.read_bytes
+            report.hit_rate = since.hits / max(since.lookups, 1)
         else:
             report.rows = len(new_tokens)
             report.first_seconds = elapsed

@@ -5,7 +5,9 @@ import math
 
 import jax
 import numpy as np
+from flax import nnx
 
+from jinfinity.checkpoint.safetensors import StoredTensor
 from jinfinity.config import Config
 from jinfinity.inference.kv_cache import empty_cache
 from jinfinity.memory.budgets import Budgets
@@ -42,6 +44,12 @@ def longest_pass(model: Model, batch: int, slots: int, device_memory: int, extra
     with_all = nbytes // (token + score * slots)
     with_block = (nbytes - score * block_side(target.current().platform) ** 2) // token
     return max(with_all, with_block, 1)
+
+
+def weight_bytes(model: Model) -> int:
+    """The size of the weights in the types of their files, or else in their own."""
+    leaves = jax.tree.leaves(nnx.state(model))
+    return sum((x.as_stored() if isinstance(x, StoredTensor) else x).nbytes for x in leaves)
 
 
 def cache_bytes(model: Model, batch: int, slots: int) -> int:

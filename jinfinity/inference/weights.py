@@ -11,7 +11,7 @@ from jinfinity.engine.stream import Decoding, Stream
 from jinfinity.inference import products
 from jinfinity.inference.experts.routing import open_experts
 from jinfinity.inference.report import Usage
-from jinfinity.inference.sizing import longest_pass, with_budgets
+from jinfinity.inference.sizing import longest_pass, reserve_host_memory, with_budgets
 from jinfinity.memory.budgets import Budgets, budgets
 from jinfinity.models.base import Model
 from jinfinity.planning.placement import ExecutionPlan
@@ -43,9 +43,9 @@ class DecoderWeights:
         self.experts = open_experts(model, config, room, self._device) if may_route else None
         self.streamed, self.config = model, config
         if self.experts:
-            host = max(limits.host_memory - self.experts.reserved_bytes, 1)
             self.streamed = self.experts.shared
-            self.config = with_budgets(config, limits._replace(host_memory=host))
+            reserved = self.experts.reserved_bytes
+            self.config = reserve_host_memory(with_budgets(config, limits), limits, reserved)
         self._of_stream = self._of_last_pass = Usage()
         self._of_plans = weakref.WeakKeyDictionary[ExecutionPlan, tuple[Usage, Budgets]]()
 

@@ -25,6 +25,7 @@ from jinfinity.inference.experts import mixing
 from jinfinity.inference.experts.cache import ExpertCache
 from jinfinity.inference.experts.records import StoredExperts
 from jinfinity.inference.report import Usage
+from jinfinity.inference.sizing import weight_bytes
 from jinfinity.memory import device as transfers
 from jinfinity.memory.budgets import Budgets
 from jinfinity.models.base import Mixture, Model
@@ -143,15 +144,14 @@ def open_experts(
     tensors = [tensor for layer in layers for tensor in layer]
     if not tensors or not all(isinstance(x, StoredTensor) for x in tensors):
         return None
-    leaves = jax.tree.leaves(nnx.state(model))
-    nbytes = sum((x.as_stored() if isinstance(x, StoredTensor) else x).nbytes for x in leaves)
+    nbytes = weight_bytes(model)
     # An accelerator that holds them all need not wait for the host at each layer.
     fits = nbytes <= limits.device_memory * 3 // 4 and not products.is_available(device)
     if config.param_tier == "device" or (config.param_tier == "auto" and fits):
         return None
     if config.param_tier == "host" and nbytes > limits.host_memory * 3 // 4:
         return None
-    trained = jax.tree.leaves(nnx.state(model, nnx.Param))
-    compute_dtype = jnp.dtype(config.compute_dtype or (trained or leaves)[0].dtype)
+    leaves = jax.tree.leaves(nnx.state(model, nnx.Param)) or jax.tree.leaves(nnx.state(model))
+    compute_dtype = jnp.dtype(config.compute_dtype or leaves[0].dtype)
     stored = StoredExperts(layers, compute_dtype, is_direct=config.nvme_io != "tensorstore")
     return RoutedExperts(shared, stored, config, limits, device)
